@@ -1,0 +1,39 @@
+"""Writing files so that a crash or a full disk never leaves half of one under its final name."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomic_path(path: str | Path) -> Iterator[Path]:
+    """Give a hidden path to write to, which replaces `path` once the block has succeeded."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so that the next attempt clears away what a killed one left.
+    draft = path.with_name(f".{path.name}.partial")
+    draft.unlink(missing_ok=True)
+    try:
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic_path(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def safe_name(text: str) -> str:
+    """Turn users' text into one file name that names no other folder."""
+    return re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", text).lstrip(".") or "_"
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from reading a CSV cell as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
