@@ -1,0 +1,144 @@
+"""From the maps of a scene of any size to polygons, a band of rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import shapely
+from numpy.typing import ArrayLike
+
+from .assembly import Assembler
+from .maps import FRAME_FIELD_BANDS
+from .method import Method, make_method
+from .tracer import Tracer
+
+Reader = Callable[[int, int, int, int], np.ndarray]
+"""(row, col, height, width) -> C×height×width values, NaN where there is no data."""
+
+TILE_ROWS, TILE_COLS = 512, 2048
+BAND_PIXELS = 2**24
+"""Bands of very wide scenes get fewer rows, to stay near this size."""
+ASSUMED_PIXEL_SIZE = 0.3
+
+
+@dataclass(frozen=True)
+class Polygons:
+    geometries: np.ndarray
+    """Valid shapely Polygons in map coordinates, of which no two overlap."""
+    scores: np.ndarray
+    """The mean probability inside each."""
+    classes: np.ndarray
+    """1 for objects; for class maps, the value of the one band or the index of the most probable of several."""
+
+    def __len__(self) -> int:
+        return len(self.geometries)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        empty = cls(np.empty(0, object), np.empty(0), np.empty(0, np.int64))
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in (empty, *parts)), strict=True)))
+
+
+class Polygonizer:
+    """Polygonizes one scene: either `push` all its rows in, or let it `pull` the windows that it needs.
+
+    `transform` is the grid's affine transform. `ground` gives a pixel's size in metres: one number, (width, height),
+    or the 2×2 matrix that turns a step of (columns, rows) into metres. Without it, pixels count as 0.3 m.
+    """
+
+    def __init__(
+        self,
+        height: int,
+        width: int,
+        band_names: Sequence[str | None] = ("interior",),
+        transform: Sequence[float] = (1, 0, 0, 0, 1, 0),
+        ground: ArrayLike | None = None,
+        method: str | Method = "walls",
+    ) -> None:
+        self.height, self.width, self.band_names = height, width, tuple(band_names)
+        self.method = make_method(method) if isinstance(method, str) else method
+        size = np.asarray(ASSUMED_PIXEL_SIZE if ground is None else ground, np.float64)
+        self.method.ground = size if size.ndim == 2 else size * np.eye(2)
+        self.method.read(np.zeros((len(band_names), 1, 1), np.float32), band_names)  # Fail now on wrong bands.
+        self.rows_done = 0
+        self._band_rows = min(TILE_ROWS, max(BAND_PIXELS // width, 64))
+        self._affine = np.reshape(tuple(transform)[:6], (2, 3)).astype(np.float64)
+        self._tracer, self._assembler = Tracer(self.method, width), Assembler(self.method)
+        self._strips: list[tuple[int, np.ndarray]] = []
+        self._rows_pushed = 0
+
+    def push(self, rows: np.ndarray) -> Polygons:
+        """Take the next C×h×width values, and return the polygons that they finish. The last rows finish all."""
+        if rows.ndim != 3 or rows.shape[::2] != (len(self.band_names), self.width):
+            raise ValueError(f"expected rows of shape ({len(self.band_names)}, h, {self.width}), not {rows.shape}")
+        if self._rows_pushed + rows.shape[1] > self.height:
+            raise ValueError(f"got {self._rows_pushed + rows.shape[1]} rows for a scene of {self.height}")
+        self._strips.append((self._rows_pushed, rows.astype(np.float32)))
+        self._rows_pushed += rows.shape[1]
+        found = []
+        while self.rows_done < self.height and self._rows_pushed >= self._window(self._next_rows(), self.height).stop:
+            found.append(self._band(self._read_strips))
+        needed = self.rows_done - self.method.reach
+        self._strips = [(top, strip) for top, strip in self._strips if top + strip.shape[1] > needed]
+        return Polygons.join(found)
+
+    def pull(self, read: Reader) -> Iterator[Polygons]:
+        """Read the scene from top to bottom, and yield polygons as they are finished. Memory suits any width."""
+        while self.rows_done < self.height:
+            yield self._band(read)
+
+    def _read_strips(self, row: int, col: int, height: int, width: int) -> np.ndarray:
+        parts = [
+            strip[:, max(row - top, 0) : max(row + height - top, 0), col : col + width] for top, strip in self._strips
+        ]
+        return np.concatenate(parts, axis=1)
+
+    def _next_rows(self) -> range:
+        return _span(self.rows_done, self._band_rows, self.height)
+
+    def _window(self, core: range, size: int) -> range:
+        return range(max(core.start - self.method.reach, 0), min(core.stop + self.method.reach, size))
+
+    def _band(self, read: Reader) -> Polygons:
+        # Tiles lie on a lattice of our own, so the way in which the rows arrive can't change the result.
+        rows = self._next_rows()
+        for col in range(0, self.width, TILE_COLS):
+            cols = _span(col, TILE_COLS, self.width)
+            down, across = self._window(rows, self.height), self._window(cols, self.width)
+            # A rim of nodata closes the outlines at the scene's edge, and spares the methods their bounds checks.
+            values = np.full((len(self.band_names), len(down) + 4, len(across) + 4), np.nan, np.float32)
+            values[:, 2:-2, 2:-2] = read(down.start, across.start, len(down), len(across))
+            maps = self.method.read(values, self.band_names)
+            self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
+        self.rows_done = min(rows.stop, self.height)
+        rings, regions = self._tracer.close_band()
+        geometries, scores, classes = self._assembler.add(rings, regions, self._tracer.unfinished, rows.stop)
+        return self._to_map(Polygons(geometries, scores, classes))
+
+    def _to_map(self, found: Polygons) -> Polygons:
+        (a, b, c), (d, e, f) = self._affine
+        geometries = shapely.transform(
+            found.geometries, lambda x, y: (a * x + b * y + c, d * x + e * y + f), interleaved=False
+        )
+        return Polygons(shapely.orient_polygons(geometries), found.scores, found.classes)
+
+
+def _span(start: int, length: int, size: int) -> range:
+    """The last span takes in one pixel beyond the scene, for the corners on the scene's edge."""
+    return range(start, start + length if start + length < size else size + 1)
+
+
+def polygonize(
+    values: np.ndarray,
+    band_names: Sequence[str | None] | None = None,
+    transform: Sequence[float] = (1, 0, 0, 0, 1, 0),
+    ground: ArrayLike | None = None,
+    method: str | Method = "walls",
+) -> Polygons:
+    """Polygonize H×W or C×H×W values in memory. Unnamed bands are interior, edge, vertex, then the frame field."""
+    values = values[None] if values.ndim == 2 else values
+    count, height, width = values.shape
+    names = band_names or (*FRAME_FIELD_BANDS, *[None] * count)[:count]
+    polygonizer = Polygonizer(height, width, names, transform, ground, method)
+    return Polygons.join(list(polygonizer.pull(lambda row, col, h, w: values[:, row : row + h, col : col + w])))
