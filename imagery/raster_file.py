@@ -1,0 +1,183 @@
+"""One file as GDAL sees it: its header, and windows of its stored values."""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import rasterio
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import MaskFlags
+from rasterio.env import get_gdal_config, set_gdal_config
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
+from rasterio.transform import from_gcps
+
+from .errors import DataError, redact
+from .ground import Grid, apply_affine
+
+log = logging.getLogger(__name__)
+
+OPEN_FILES = 96
+CACHE_MEGABYTES = 256
+GDAL_OPTIONS = {
+    # Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
+}
+
+# Plain pictures are welcome: they are read in pixels.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+
+
+class Window(NamedTuple):
+    row: int
+    col: int
+    height: int
+    width: int
+
+    def clipped(self, grid: Grid) -> "Window":
+        row, col = max(self.row, 0), max(self.col, 0)
+        bottom, right = min(self.row + self.height, grid.height), min(self.col + self.width, grid.width)
+        return Window(row, col, max(bottom - row, 0), max(right - col, 0))
+
+    def slices_in(self, outer: "Window") -> tuple[slice, slice]:
+        row, col = self.row - outer.row, self.col - outer.col
+        return slice(row, row + self.height), slice(col, col + self.width)
+
+    def pieces(self, side: int) -> Iterator["Window"]:
+        for row in range(0, self.height, side):
+            for col in range(0, self.width, side):
+                yield Window(self.row + row, self.col + col, min(side, self.height - row), min(side, self.width - col))
+
+    @property
+    def ranges(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.row, self.row + self.height), (self.col, self.col + self.width)
+
+
+def window_of(grid: Grid, row: int, col: int, height: int | None, width: int | None) -> Window:
+    """A window whose missing sizes reach the grid's far edges."""
+    height, width = grid.height - row if height is None else height, grid.width - col if width is None else width
+    return Window(int(row), int(col), int(height), int(width))
+
+
+def spread_windows(grid: Grid, per_side: int, side: int) -> list[Window]:
+    """Up to `per_side`² windows that don't overlap, spread evenly over a grid. They cover a small one whole."""
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        if length <= per_side * side:
+            return [(0, length)]
+        return [(int((i + 0.5) * length / per_side - side / 2), side) for i in range(per_side)]
+
+    return [Window(row, col, height, width) for row, height in spans(grid.height) for col, width in spans(grid.width)]
+
+
+class RasterFile:
+    """Holds no open file itself, so it can be pickled, and shared by threads and forked workers."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = redact(path)
+        with self._dataset() as dataset:
+            if not dataset.count:
+                parts = ", ".join(dataset.subdatasets) or "none"
+                raise DataError(f"{path} has no bands of its own. Name one of its parts: {parts}")
+            self.grid = _grid_of(dataset, self.name)
+            self.dtypes: tuple[str, ...] = dataset.dtypes
+            self.nodata: tuple[float | None, ...] = dataset.nodatavals
+            self.scales: tuple[float, ...] = dataset.scales
+            self.offsets: tuple[float, ...] = dataset.offsets
+            self.descriptions: tuple[str | None, ...] = dataset.descriptions
+            self.colours = tuple(colour.name for colour in dataset.colorinterp)
+            self.has_mask_band = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+        if any("complex" in dtype for dtype in self.dtypes):
+            raise DataError(f"{path} holds complex numbers. Convert them to amplitudes first.")
+
+    @property
+    def count(self) -> int:
+        return len(self.dtypes)
+
+    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+        with self._dataset() as dataset:
+            return dataset.read(indexes, window=window.ranges)
+
+    def read_mask_band(self, window: Window) -> np.ndarray:
+        with self._dataset() as dataset:
+            return dataset.read_masks(1, window=window.ranges)
+
+    def tags(self, index: int = 0) -> dict[str, str]:
+        with self._dataset() as dataset:
+            return dataset.tags(index)
+
+    def palette(self) -> np.ndarray:
+        """The red, green, blue and alpha of each index."""
+        with self._dataset() as dataset:
+            return np.array(list(dataset.colormap(1).values()), np.uint8)
+
+    @contextmanager
+    def _dataset(self) -> Iterator[DatasetReader]:
+        with naming_failures(self.path):
+            dataset, lock = _open(self)
+            with lock:
+                yield dataset
+
+
+@contextmanager
+def naming_failures(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (RasterioError, CPLE_BaseError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        # Not chained, because GDAL's own message may quote a URL's token.
+        raise DataError(f"{path} can't be read as a raster; it may be truncated or damaged: {cause}") from None
+
+
+def limit_cache(megabytes: int) -> None:
+    """Bound this process's cache of decoded blocks, unless the user has set GDAL_CACHEMAX."""
+    _limit_cache_once()
+    if "GDAL_CACHEMAX" not in os.environ:
+        set_gdal_config("GDAL_CACHEMAX", megabytes * 2**20)
+
+
+@cache
+def _limit_cache_once() -> None:
+    # GDAL's own default is 5% of the machine's memory, in every loader worker.
+    if "GDAL_CACHEMAX" not in os.environ:
+        set_gdal_config("GDAL_CACHEMAX", min(get_gdal_config("GDAL_CACHEMAX"), CACHE_MEGABYTES * 2**20))
+
+
+@lru_cache(maxsize=OPEN_FILES)
+def _open(file: RasterFile) -> tuple[DatasetReader, threading.Lock]:
+    """The files used last stay open. One that drops out of this cache closes when its last reader is done."""
+    _limit_cache_once()
+    with rasterio.Env(**GDAL_OPTIONS):
+        return rasterio.open(file.path), threading.Lock()
+
+
+# A child would share each file's position with its parent.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_open.cache_clear)
+
+
+def _grid_of(dataset: DatasetReader, name: str) -> Grid:
+    grid = Grid(dataset.width, dataset.height, dataset.crs or None, dataset.transform)
+    if grid.transform.is_degenerate:
+        raise DataError(f"{name} has a georeference whose pixels have no size: {grid.transform[:6]}")
+    if not grid.transform.is_identity:
+        return grid
+    points, crs = dataset.gcps
+    if not points:
+        if dataset.rpcs:
+            log.warning("%s is not orthorectified, so it is read in pixels. `gdalwarp -rpc` puts it on a map.", name)
+        return Grid(grid.width, grid.height, None, grid.transform)
+    transform = from_gcps(points)
+    cols, rows, xs, ys = np.array([(point.col, point.row, point.x, point.y) for point in points]).T
+    if transform.is_degenerate or np.abs(np.subtract(apply_affine(~transform, xs, ys), (cols, rows))).max() > 1:
+        raise DataError(f"{name} is placed by control points that fit no regular grid. Run gdalwarp on it first.")
+    return Grid(grid.width, grid.height, crs or None, transform)

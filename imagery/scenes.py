@@ -1,0 +1,58 @@
+"""Everything that a source holds: its image bands, and the bands that only say where there is data."""
+
+import os
+from dataclasses import dataclass, replace
+
+from .bands import Band, bands_of, palette_colours
+from .clouds import CloudMask, is_cloud_mask
+from .errors import DataError
+from .products import is_sentinel2, sentinel2_bands, stacked_bands
+from .raster_file import RasterFile
+from .sources import Source, SourceLike, one_source
+
+
+@dataclass(frozen=True)
+class Scene:
+    """`bands` has the image bands first, then alpha and cloud masks, which are read as values only on request."""
+
+    source: Source
+    bands: tuple[Band, ...]
+    image_band_count: int
+    alphas: tuple[Band, ...]
+    cloud_masks: tuple[CloudMask, ...]
+    # The user's choices, which prediction must repeat.
+    nodata: float | None
+    masks_clouds: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.source)
+
+
+def open_scene(
+    source: SourceLike, nodata: float | None, cloud_mask: bool | str | os.PathLike[str], expand_palette: bool
+) -> Scene:
+    source = one_source(source)
+    if source.band_files:
+        bands = stacked_bands(source.band_files)
+    elif is_sentinel2(source.path):
+        bands = sentinel2_bands(source.path)
+    else:
+        bands = bands_of(RasterFile(source.path))
+    if nodata is not None:
+        bands = [replace(band, nodata=nodata) for band in bands]
+    if expand_palette and bands[0].file.colours == ("palette",):
+        bands = palette_colours(bands[0])
+
+    # A lone band is the image, whatever it is called.
+    alphas = [band for band in bands if len(bands) > 1 and band.is_alpha]
+    clouds = [band for band in bands if len(bands) > 1 and is_cloud_mask(band.label)]
+    image = [band for band in bands if band not in alphas + clouds]
+    if not image:
+        raise DataError(f"{source} has only alpha bands and cloud masks")
+    if isinstance(cloud_mask, bool):
+        masks = clouds if cloud_mask else []
+    else:
+        masks = bands_of(RasterFile(one_source(cloud_mask).path))[:1]
+    ordered = (*image, *alphas, *clouds)
+    return Scene(source, ordered, len(image), tuple(alphas), tuple(map(CloudMask, masks)), nodata, bool(cloud_mask))
