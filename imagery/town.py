@@ -80,14 +80,15 @@ def _develop(block: Polygon, rng: np.random.Generator) -> Iterator[_Building]:
     for start, street in zip(corners, np.diff(corners, axis=0), strict=False):
         length = float(np.hypot(*street))
         along, position = street / length, rng.uniform(2, 5)
+        turn = np.array([along, (-along[1], along[0])])
         while position < length - 8:
-            origin = start + along * position + np.array([-along[1], along[0]]) * rng.uniform(2.5, 4.5)
-            group = [_build(wings, origin, along, rng) for wings in _design(rng)]
-            plot = shapely.multipolygons([building.outline for building in group]).convex_hull
+            origin, group = start + np.array([position, rng.uniform(2.5, 4.5)]) @ turn, _design(rng)
+            extent = shapely.get_coordinates([wing for wings in group for wing in wings])
+            plot = shapely.multipoints(extent @ turn + origin).convex_hull
             if free.contains(plot):
-                yield from group
+                yield from (_build(wings, origin, turn, rng) for wings in group)
                 free = free.difference(plot.buffer(2.0))
-                position = (shapely.get_coordinates(plot) - start).dot(along).max() + 1
+                position += extent[:, 0].max() + 1
             position += rng.uniform(1.5, 3)
 
 
@@ -109,8 +110,7 @@ def _design(rng: np.random.Generator) -> list[list[Polygon]]:
     return [[box(0, 0, front, wing), box(0, depth - wing, front, depth), *sides]]
 
 
-def _build(wings: list[Polygon], origin: np.ndarray, along: np.ndarray, rng: np.random.Generator) -> _Building:
-    turn = np.array([along, (-along[1], along[0])])
+def _build(wings: list[Polygon], origin: np.ndarray, turn: np.ndarray, rng: np.random.Generator) -> _Building:
     pitch, hipped = rng.choice([0.0, 1.0], p=[0.2, 0.8]), len(wings) == 1 and rng.random() < 0.4
     faces = []
     for wing in wings:
