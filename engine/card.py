@@ -1,0 +1,21 @@
+"""What a model needs beside its weights in order to predict."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Card:
+    task: str  # "segmentation", "frame_field" or "classification".
+    model: dict[str, Any]  # The model's config.
+    preprocessing: dict[str, Any]  # `imagery.Preprocessing`, as a dict.
+    class_names: list[str]
+    label_values: list[int]  # The user's own value for each class.
+    crop_size: int | None  # The size trained on.
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**values)

@@ -1,0 +1,103 @@
+"""Turning losses, scores and logged values into `state.metrics`, the same on every rank."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from engine.batches import sample_count
+from engine.means import Means, average
+from engine.state import State
+from engine.task import Step
+from engine.updater import diverged
+from engine.world import World
+
+
+class Tally:
+    """The mean losses and the scores of one pass over some data."""
+
+    def __init__(self, state: State, world: World, phase: str, region: str = "") -> None:
+        self._task, self._world, self._phase = state.task, world, phase
+        self._suffix = f"/{region}" if region else ""
+        self.losses = Means()
+        self.scores = state.task.new_scores(phase, state.device)
+
+    def add(self, step: Step, batch: Any) -> None:
+        add_losses(self.losses, step, sample_count(batch))
+        self._task.score(self.scores, step.outputs, batch)
+
+    def results(self) -> dict[str, float]:
+        named = self.name_losses(average(self._world.gather(self.losses.state_dict())))
+        for name, value in self.scores.compute().items():
+            named[f"{name}/{self._phase}{self._suffix}"] = value
+        return named
+
+    def name_losses(self, losses: Mapping[str, float]) -> dict[str, float]:
+        return {
+            (f"losses/{self._phase}_{term}" if term else f"loss/{self._phase}") + self._suffix: value
+            for term, value in losses.items()
+        }
+
+
+def add_losses(means: Means, step: Step, samples: int) -> None:
+    means.add("", step.loss, samples)
+    for name, term in step.terms.items():
+        means.add(name, term, samples)
+
+
+class Recorder:
+    def __init__(self, state: State, world: World) -> None:
+        self._state, self._world = state, world
+        self.on_publish: Callable[[Mapping[str, float]], None] = lambda values: None
+        self._recent = Means()
+        self._update: list[tuple[Step, int]] = []
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        self._epoch = Tally(self._state, self._world, "train")
+
+    def add_batch(self, step: Step, batch: Any) -> None:
+        self._state.task.score(self._epoch.scores, step.outputs, batch)
+        self._update.append((Step(step.loss, None, step.terms), sample_count(batch)))
+
+    def end_update(self, stepped: bool) -> None:
+        """A skipped update's losses are left out, or one overflow would spoil the epoch's mean."""
+        if stepped:
+            for step, samples in self._update:
+                add_losses(self._recent, step, samples)
+        self._update.clear()
+
+    def publish_steps(self) -> None:
+        """The mean losses since the last time, and what handlers have logged."""
+        totals = self._recent.pop()
+        self._epoch.losses.merge(totals)
+        losses = average(self._world.gather(totals))
+        # On a GPU, fp32 and bf16 steps go unchecked, so this is where a NaN first shows.
+        if not math.isfinite(losses.get("", 0)):
+            terms = [f"the loss term {term!r}" for term, value in losses.items() if term and not math.isfinite(value)]
+            raise diverged(" and ".join(terms) or "the loss")
+        values = {f"step_{name}": value for name, value in self._epoch.name_losses(losses).items()}
+        if values and self._state.skipped_steps:
+            values["skipped_steps"] = self._state.skipped_steps
+        self.publish(values)
+
+    def publish_epoch(self) -> None:
+        self.publish_steps()
+        self.publish(self._epoch.results())
+
+    def publish(self, values: Mapping[str, float] = {}) -> None:
+        """Make these values, and those that handlers have logged, the latest. All ranks must call it."""
+        new = {**values, **average(self._world.gather(self._state.logged.pop()))}
+        self._state.metrics.update(new)
+        self._state.fresh.update(new)
+        self.on_publish(new)
+
+    def _parts(self) -> dict[str, Any]:
+        epoch = self._epoch
+        return {"logged": self._state.logged, "recent": self._recent, "losses": epoch.losses, "scores": epoch.scores}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(saved[name])

@@ -1,0 +1,91 @@
+"""The processes of a run, and the little that they tell one another beside gradients."""
+
+import os
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import cache
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engine.errors import ConfigError
+from engine.settings import Settings
+
+T = TypeVar("T")
+
+# Long, so that slow work on one rank never times the others out. torchrun ends them all when one dies.
+_PATIENCE = timedelta(days=1)
+
+
+class World:
+    """Joins torchrun's process group if there is one. With a single process, every exchange is free."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.device = _choose_device(settings)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            _join(self.device)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        # Flags and small objects go through gloo, so that agreeing never waits for a GPU.
+        self._host_group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
+
+    def max(self, *values: float) -> tuple[float, ...]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host_group)
+        return tuple(tensor.tolist())
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def barrier(self) -> None:
+        self.max(0)
+
+    def copy_from_rank_zero(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
+
+def uses_cuda(settings: Settings) -> bool:
+    if settings.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise ConfigError(f"trainer.accelerator is {settings.accelerator!r}, but torch sees no GPU.")
+    return settings.accelerator != "cpu" and torch.cuda.is_available()
+
+
+def _choose_device(settings: Settings) -> torch.device:
+    if not uses_cuda(settings):
+        return torch.device("cpu")
+    present = range(torch.cuda.device_count())
+    wanted = settings.devices if isinstance(settings.devices, list) else present
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if local_rank >= len(wanted) or wanted[local_rank] not in present:
+        raise ConfigError(f"Process {local_rank} has no GPU: devices is {settings.devices}, of {len(present)} here.")
+    return torch.device("cuda", wanted[local_rank])
+
+
+def _join(device: torch.device) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    # The store outlives a restart, and still holds the dead attempt's addresses.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    store = dist.PrefixStore(f"attempt-{attempt}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+
+@cache
+def _gloo_group(everyone: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        _gloo_group.cache_clear()
+        dist.destroy_process_group()
