@@ -1,0 +1,31 @@
+"""A digest of files that changes with their contents, and not with their place or date."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+
+from .errors import redact
+
+BYTES_READ = 2**28
+PIECE = 2**12
+
+
+def fingerprint(paths: Iterable[str | os.PathLike[str]], settings: object = None) -> str:
+    """Small datasets are read whole. Large ones give their files' sizes and evenly spread pieces."""
+    files = list(dict.fromkeys(map(os.fspath, paths)))
+    digest = hashlib.sha256(repr(settings).encode())
+    pieces = max(BYTES_READ // PIECE // max(len(files), 1), 2)
+    for path in files:
+        if not os.path.isfile(path):
+            digest.update(os.path.basename(redact(path)).encode())
+            continue
+        size = os.path.getsize(path)
+        digest.update(str(size).encode())
+        with open(path, "rb") as file:
+            if size <= pieces * PIECE:
+                digest.update(file.read())
+                continue
+            for piece in range(pieces):
+                file.seek((size - PIECE) * piece // (pieces - 1))
+                digest.update(file.read(PIECE))
+    return digest.hexdigest()[:16]

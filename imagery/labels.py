@@ -1,0 +1,212 @@
+"""The truth about an image, from a class raster or from polygons, as masks and targets for any window."""
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from . import targets
+from .class_rasters import IGNORE, NO_LABEL, ClassRaster
+from .classes import BACKGROUND, Classes, Value, as_value, in_order, some
+from .errors import DataError, redact
+from .ground import Bounds, Grid
+from .outlines import Outlines, Shapes, grown
+from .raster_file import Window
+from .vectors import read_vectors
+
+log = logging.getLogger(__name__)
+
+MaskReader = Callable[[Window], np.ndarray]
+
+
+class Labels(ABC):
+    """Labels on an image's grid. Wherever `outside` is given and true, they are not looked at."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def files(self) -> list[str]: ...
+
+    @abstractmethod
+    def on(self, grid: Grid) -> "Labels":
+        """The same labels for the resampled image."""
+
+    @abstractmethod
+    def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
+        """Label values that occur: at least those in the window."""
+
+    @abstractmethod
+    def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
+        """Class indices as bytes."""
+
+    @abstractmethod
+    def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]: ...
+
+    @abstractmethod
+    def weighting(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]: ...
+
+    @property
+    def settings(self) -> object:
+        """Whatever, besides the files, decides what the labels say."""
+        return None
+
+    def check(self, window: Window) -> None:  # noqa: B027
+        """Read whatever `mask` does not."""
+
+
+@dataclass(frozen=True, eq=False)
+class RasterLabels(Labels):
+    """A class raster, opened with `keep_nodata`: its nodata value is ignored unless the classes give it a meaning."""
+
+    raster: ClassRaster
+
+    @property
+    def name(self) -> str:
+        return self.raster.name
+
+    @property
+    def files(self) -> list[str]:
+        return [self.raster.file.path]
+
+    def on(self, grid: Grid) -> "RasterLabels":
+        return replace(self, raster=replace(self.raster, grid=grid))
+
+    def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
+        values = self.raster.read(*window)
+        values = values.ravel() if outside is None else values[~outside]
+        changes = values[1:][values[1:] != values[:-1]]  # Far fewer to sort.
+        return {*values[:1].tolist(), *np.unique(changes).tolist()} - {NO_LABEL, self.raster.nodata}
+
+    def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
+        values, nodata = self.raster.read(*window), self.raster.nodata
+        if nodata is not None and nodata not in classes.indices:
+            values[values == nodata] = NO_LABEL
+        if outside is not None:
+            values[outside] = NO_LABEL
+        return classes.index(values, self.name)
+
+    def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
+        return targets.frame_field_targets(targets.trace(read_mask(grown(window, targets.TRACING_MARGIN))), window[2:])
+
+    def weighting(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
+        return targets.weighting_targets(targets.number_blobs(read_mask(grown(window, targets.DISTANCE_REACH))))
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which polygons of a vector file are labels, and which attribute holds their class."""
+
+    layer: str | None = None
+    where: str | None = None
+    field: str | None = None
+
+
+class Layer:
+    """The polygons of some vector files in one CRS, ready to draw."""
+
+    def __init__(self, files: Sequence[str], query: Query, crs: CRS | None, bounds: Bounds | None = None) -> None:
+        self.name = redact(some(files, 3))
+        read = [read_vectors(file, crs, query.layer, query.where, query.field, bounds) for file in files]
+        self.extents = np.array([shapely.box(*each.extent) for each in read if each.extent], object)
+        self.polygons = np.concatenate([each.polygons for each in read])
+        # Each polygon's number is 1 + its place in `values`, or 0 if it has no value.
+        self.values: list[Value] | None = None
+        numbers = np.ones(len(self.polygons), np.int32)
+        if query.field:
+            cells = [cell for each in read if each.values is not None for cell in each.values.tolist()]
+            spelt = {cell: as_value(cell) for cell in set(cells) if cell is not None and cell == cell}
+            self.values = in_order(set(spelt.values()) - {""})
+            places = {value: number for number, value in enumerate(self.values, 1)}
+            numbers = np.array([places.get(spelt.get(cell, ""), 0) for cell in cells], np.int32)
+            if blank := np.count_nonzero(numbers == 0):
+                log.warning("%s: %d polygons have no `%s`, so their ground is ignored", self.name, blank, query.field)
+        # Small polygons go on top: a pond is often drawn over its forest, with no hole cut for it.
+        order = np.argsort(-shapely.area(self.polygons), kind="stable")
+        self.outlines = Outlines(self.polygons[order], numbers[order])
+        self._table: tuple[Classes, np.ndarray] | None = None
+
+    def touches(self, footprints: Sequence[shapely.Geometry]) -> bool:
+        return bool(self.outlines.tree.query(footprints, predicate="intersects").size)
+
+    def table(self, classes: Classes) -> np.ndarray:
+        """The class index of each polygon number."""
+        if self._table is None or self._table[0] is not classes:
+            if self.values is None and not classes.binary:
+                raise DataError(
+                    f"{self.name}: with {len(classes.names)} classes, `class_field` must name an attribute."
+                )
+            indices = [1] if self.values is None else classes.look_up(self.values, self.name)
+            self._table = classes, np.array([IGNORE, *indices], np.uint8)
+        return self._table[1]
+
+
+@dataclass(frozen=True, eq=False)
+class VectorLabels(Labels):
+    """Polygons: a layer that images share, or else an image's own file, which is read when first needed."""
+
+    paths: tuple[str, ...]
+    query: Query
+    grid: Grid
+    shared: Layer | None = None
+
+    @cached_property
+    def layer(self) -> Layer:
+        if self.shared:
+            return self.shared
+        layer = Layer(self.paths, self.query, self.grid.crs)
+        if len(layer.polygons) and not layer.touches([self.grid.footprint()]):
+            raise DataError(f"{layer.name} doesn't overlap its image. Check that each has the right CRS.")
+        return layer
+
+    @property
+    def name(self) -> str:
+        return redact(some(self.paths, 3))
+
+    @property
+    def files(self) -> list[str]:
+        shapefiles = [path[:-4] for path in self.paths if path.lower().endswith(".shp")]
+        return [*self.paths, *filter(os.path.exists, (stem + end for stem in shapefiles for end in (".dbf", ".prj")))]
+
+    @property
+    def settings(self) -> object:
+        return self.query
+
+    def on(self, grid: Grid) -> "VectorLabels":
+        return replace(self, grid=grid)
+
+    def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
+        return set(self.layer.values or ()) if self.query.field else set()
+
+    def _shapes(self, window: Window, classes: Classes, margin: int = 0) -> Shapes:
+        shapes = self.layer.outlines.within(self.grid.transform, window, margin)
+        return shapes._replace(values=self.layer.table(classes)[shapes.values])
+
+    def objects(self, window: Window, classes: Classes, margin: int = 0) -> Shapes:
+        shapes = self._shapes(window, classes, margin)
+        return shapes.where((shapes.values != 0) & (shapes.values != IGNORE))
+
+    def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
+        # Between objects lies background. Between land-cover polygons lies ground that nobody labelled.
+        gaps = 0 if classes.names[0] == BACKGROUND or not self.query.field else IGNORE
+        mask = self._shapes(window, classes).fill(np.full(window[2:], gaps, np.uint8))
+        if outside is not None:
+            mask[outside] = IGNORE
+        return mask
+
+    def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
+        left, top = -float(window.col), -float(window.row)
+        border = (left, top, left + self.grid.width, top + self.grid.height)
+        return targets.frame_field_targets(self.objects(window, classes, targets.OUTLINE_MARGIN), window[2:], border)
+
+    def weighting(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
+        wide = grown(window, targets.DISTANCE_REACH)
+        return targets.weighting_targets(targets.number_shapes(self.objects(wide, classes), wide[2:]))

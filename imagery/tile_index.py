@@ -1,0 +1,93 @@
+"""The CSV index of a tile dataset, as programs, people and spreadsheets save it."""
+
+import csv
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PureWindowsPath
+
+from .errors import DataError
+
+SEPARATORS = ",;\t|"
+
+
+def column_name(text: str) -> str:
+    return re.sub(r"[\s_-]+", "_", text.strip().casefold())
+
+
+def read_index(
+    path: str | Path,
+    required: dict[str, Sequence[str]],
+    optional: Sequence[str] = (),
+    root: str | Path | None = None,
+    most_rows: int | None = None,
+) -> list[dict[str, str]]:
+    """The files that each row names. `required` gives, for each key, the names that its column may have."""
+    required = {key: [column_name(name) for name in names] for key, names in required.items()}
+    rows = _rows(path, next(iter(required.values())))
+    header = [column_name(cell) for cell in next(rows)[1]]
+    columns = {key: _find_column(path, header, names) for key, names in required.items()}
+    columns |= {name: _find_column(path, header, [name]) for name in optional if name in header}
+    folders = [os.path.dirname(os.path.abspath(path)), os.getcwd()] if root is None else [os.path.abspath(root)]
+    tiles: list[dict[str, str]] = []
+    for line, cells in rows:
+        if len(tiles) == most_rows:
+            break
+        if not any(cells) or [column_name(cell) for cell in cells] == header:  # Joined files repeat their header.
+            continue
+        if any(cells[len(header) :]):
+            raise DataError(f"{path}, line {line}: more cells than columns. Quote cells that hold the separator.")
+        given = {key: cells[column] for key, column in columns.items() if column < len(cells) and cells[column]}
+        if empty := [header[columns[key]] for key in required if key not in given]:
+            raise DataError(f"{path}, line {line}: the column `{empty[0]}` is empty in {cells}.")
+        tiles.append({key: _locate(cell, folders, f"{path}, line {line}") for key, cell in given.items()})
+    if not tiles:
+        raise DataError(f"{path} lists no tiles.")
+    return tiles
+
+
+def _rows(path: str | Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Numbered rows from the header on. The header is the first line with one of these names, and tells the separator."""
+    try:
+        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
+        start, separator = _find_header(path, lines, names)
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=False)
+        for cells in reader:
+            yield start + reader.line_num, [cell.strip() for cell in cells]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise DataError(f"{path} can't be read. Save it as 'CSV UTF-8'. ({error})") from error
+
+
+def _find_header(path: str | Path, lines: list[str], names: Sequence[str]) -> tuple[int, str]:
+    for number, line in enumerate(lines[:100]):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if len(cells) > 1 and any(column_name(cell) in names for cell in cells):
+                return number, separator
+    raise DataError(f"{path} has no header with `{names[0]}` beside other columns. It starts with {lines[0][:200]!r}.")
+
+
+def _find_column(path: str | Path, header: list[str], names: Sequence[str]) -> int:
+    for name in names:
+        if header.count(name) > 1:
+            raise DataError(f"{path} has more than one column `{name}`.")
+        if name in header:
+            return header.index(name)
+    raise DataError(f"{path} has no column `{'` or `'.join(names)}`. Its columns are {', '.join(header)}.")
+
+
+def _locate(cell: str, folders: list[str], place: str) -> str:
+    """The file that a cell means. A missing one is left for the dataset to report, with all other bad files."""
+    if "://" in cell or cell.startswith("/vsi"):
+        return cell
+    name = cell.replace("\\", "/")
+    if (name.startswith("/") and os.path.exists(name)) or PureWindowsPath(name).drive:
+        return name
+    # macOS and Windows spell accents differently. A leading slash may stand for the root folder.
+    spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+    paths = [os.path.normpath(f"{folder}/{spelling}") for folder in dict.fromkeys(folders) for spelling in spellings]
+    found = [path for path in paths if os.path.exists(path)]
+    if len(found) > 1 and not os.path.samefile(found[0], found[-1]):
+        raise DataError(f"{place}: {cell} could be {found[0]} or {found[-1]}. Set `root_dir`.")
+    return found[0] if found else name if name.startswith("/") else paths[0]
