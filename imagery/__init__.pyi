@@ -30,3 +30,5 @@ from .class_folders import ClassFolders as ClassFolders
 from .picture_transforms import PictureTransform as PictureTransform
 from .pictures import read_picture as read_picture
 from .scene_dataset import SceneDataset as SceneDataset
+from .tile_datasets import FrameFieldSegmentationDataset as FrameFieldSegmentationDataset
+from .tile_datasets import SegmentationDataset as SegmentationDataset

@@ -1,8 +1,8 @@
 """Compiled loops that draw polygons on a grid.
 
-Points are (x, y) = (column, row) in pixels, so the centre of the first pixel is (0.5, 0.5). Polygons come packed: ring r
-is points[rings[r]:rings[r + 1]], closed, and polygon p is rings polygons[p] to polygons[p + 1]. They may reach far
-beyond the grid. They are never clipped, which is why a window's cut leaves no trace.
+Points are (x, y) = (column, row) in pixels, so the centre of the first pixel is (0.5, 0.5). Polygons come packed:
+ring r is points[rings[r]:rings[r + 1]], closed, and polygon p is rings polygons[p] to polygons[p + 1]. They may reach
+far beyond the grid. They are never clipped, which is why a window's cut leaves no trace.
 """
 
 import math

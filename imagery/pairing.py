@@ -44,7 +44,8 @@ def _stems(paths: Sequence[str]) -> list[Key]:
 
 def _distinctive(paths: Sequence[str]) -> list[Key]:
     """Each path's words and numbers, less the words that all have. Numbers stay: they tell years and tiles apart."""
-    folder = len(os.path.commonprefix([os.path.dirname(path) + "/" for path in paths]).rpartition("/")[0])
+    paths = [os.path.abspath(path) for path in paths]
+    folder = len(os.path.commonpath([os.path.dirname(path) for path in paths]))
     words = [re.findall(r"\d+|[^\W\d_]+", _plain(path[folder:])) for path in paths]
     shared = {word for word in set(words[0]).intersection(*words) if not word.isdigit()}
     return [tuple(word for word in each if word not in shared) for each in words]

@@ -168,8 +168,8 @@ class SceneDataset(SiteDataset):
         kept = [cut for site, place in zip(sites, places, strict=True) if (cut := site.without(place, hide=True))]
         if not kept:
             raise DataError(
-                f"All the labelled ground of {some(self._images, 3)} is also validation or test ground, so none is left "
-                "to train on. Give each dataset its own `area`, or set `allow_overlap: true` on the training set."
+                f"All the labelled ground of {some(self._images, 3)} is also validation or test ground, so none is "
+                "left to train on. Give each dataset its own `area`, or set `allow_overlap: true` on the training set."
             )
         if (lost := _share_lost(sites, kept)) > 1e-4:
             log.info("%.3g%% of the training ground is also validation or test ground, and is cut out", 100 * lost)

@@ -48,7 +48,7 @@ def read_index(
 
 
 def _rows(path: str | Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Numbered rows from the header on. The header is the first line with one of these names, and tells the separator."""
+    """Numbered rows from the header on. The first line with one of these names is it, and tells the separator."""
     try:
         lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
         start, separator = _find_header(path, lines, names)

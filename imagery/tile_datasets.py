@@ -1,0 +1,171 @@
+"""Datasets of ready-made tiles, listed in a CSV index."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from .class_rasters import open_classes
+from .classes import FOREGROUND, Classes, ClassSpec, Value, some
+from .errors import DataError
+from .labels import Labels, RasterLabels
+from .rasters import Raster
+from .site_dataset import SiteDataset, require_count
+from .sites import Site
+from .targets import FRAME_FIELD
+from .tile_index import read_index
+from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, TANGENTS, VERTEX, TileLabels
+
+log = logging.getLogger(__name__)
+
+TILES_FOR_ANGLES = 8
+
+
+class SegmentationDataset(SiteDataset):
+    """One sample for each row of a CSV index, which has the columns `image` and `mask` (or `polygon_mask`).
+
+    Args:
+        root_dir: where the index's paths start. By default its own folder, or else the working folder.
+        image_key, mask_key: other names for the two columns.
+        n_classes: the masks hold 0 to n_classes − 1, or 0 and 255 for two classes. `classes` can name them instead.
+        use_rasterio: has no effect, because rasterio reads every file.
+        crop_size: by default the tiles' size. Smaller tiles are padded, and larger ones give several samples.
+
+    The other arguments are those of `SceneDataset`.
+    """
+
+    _optional_columns: Sequence[str] = ()
+
+    def __init__(
+        self,
+        input_csv_path: str | os.PathLike[str],
+        root_dir: str | os.PathLike[str] | None = None,
+        *,
+        image_key: str | None = None,
+        mask_key: str | None = None,
+        n_first_rows_to_read: int | None = None,
+        n_classes: int | None = None,
+        use_rasterio: bool = True,
+        selected_bands: Sequence[int | str] | None = None,
+        classes: ClassSpec | None = None,
+        ignore_index: Value | None = None,
+        crop_size: int | None = None,
+        samples_per_epoch: int | None = None,
+        oversample: float = 0.0,
+        pixel_size: float | None = None,
+        nodata: float | None = None,
+    ) -> None:
+        require_count("n_first_rows_to_read", n_first_rows_to_read)
+        require_count("n_classes", n_classes)
+        require_count("crop_size", crop_size)
+        if n_classes and classes is None:
+            classes = [str(value) for value in range(n_classes)] if n_classes > 2 else [FOREGROUND]
+        elif n_classes and classes and len(names := Classes.named(classes).names) != max(n_classes, 2):
+            raise ValueError(f"n_classes is {n_classes}, but classes names {len(names)}: {some(names)}")
+        super().__init__(classes, ignore_index, samples_per_epoch, oversample, selected_bands, pixel_size, nodata)
+        self.input_csv_path, self._crop_size = os.fspath(input_csv_path), crop_size
+        columns = {"image": [image_key or "image"], "mask": [mask_key] if mask_key else ["mask", "polygon_mask"]}
+        self.rows = read_index(self.input_csv_path, columns, self._optional_columns, root_dir, n_first_rows_to_read)
+
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
+        if self._crop_size:
+            return self._crop_size, self._crop_size
+        sizes = np.array([(site.image.height, site.image.width) for site in self.sites])
+        # A few huge tiles are cut up, and don't make all the others mostly padding.
+        height, width = np.where(sizes <= 2 * np.median(sizes, axis=0), sizes, 0).max(axis=0).tolist()
+        return height, width
+
+    def _find_sites(self) -> list[Site]:
+        @cache  # Rows are often repeated, to be seen more.
+        def open_site(cells: tuple[tuple[str, str], ...]) -> Site:
+            row = dict(cells)
+            image = self._open_image(row.pop("image"))
+            return Site(image, self._open_labels(image, row.pop("mask"), row))
+
+        sites = self._each((tuple(row.items()) for row in self.rows), open_site)
+        if not sites:
+            raise DataError(f"No tile of {self.input_csv_path} can be read. Is `root_dir` right?")
+        return sites
+
+    def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
+        return RasterLabels(open_classes(mask, image, keep_nodata=True))
+
+    def hold_out(self, others: Iterable[object]) -> None:
+        """Report the tiles whose ground the other datasets have too. An index says what to train on, so they stay."""
+        places = zip(self._sites, self._ground_shared_with(others), strict=True)
+        shared = [site.image.name for site, place in places if not place.is_empty and site.within(place)]
+        if shared:
+            log.warning(
+                "%d of the %d training tiles in %s share ground with validation or test data, so scores will be too "
+                "high: %s",
+                len(shared),
+                len(self._sites),
+                self.input_csv_path,
+                some(shared),
+            )
+
+
+class FrameFieldSegmentationDataset(SegmentationDataset):
+    """Tiles with frame-field targets, from the index's further columns or else worked out from the mask.
+
+    Args:
+        angles_from: the axis that `crossfield_mask` measures from: "row", or "column" for masks built before April 2023.
+        return_boundary_mask, return_vertex_mask, return_crossfield_mask: false leaves that column unread.
+        return_distance_mask, return_size_mask: true gives the target even if no loss asks for it.
+
+    The other arguments are those of `SegmentationDataset`.
+    """
+
+    def __init__(
+        self,
+        input_csv_path: str | os.PathLike[str],
+        root_dir: str | os.PathLike[str] | None = None,
+        *,
+        angles_from: str = "row",
+        return_boundary_mask: bool = True,
+        return_vertex_mask: bool = True,
+        return_crossfield_mask: bool = True,
+        return_distance_mask: bool | None = None,
+        return_size_mask: bool | None = None,
+        n_classes: int = 2,
+        **options: Any,
+    ) -> None:
+        if angles_from not in TANGENTS:
+            raise ValueError(f"angles_from must be 'row' or 'column', not {angles_from!r}")
+        if n_classes > 2:
+            raise ValueError(f"A frame field has one class of objects, so n_classes can't be {n_classes}")
+        used = {
+            BOUNDARY: return_boundary_mask,
+            VERTEX: return_vertex_mask,
+            ANGLE: return_crossfield_mask,
+            DISTANCE: return_distance_mask,
+            SIZE: return_size_mask,
+        }
+        self.angles_from = angles_from
+        self._optional_columns = [column for column in COLUMNS if used[column] is not False]
+        super().__init__(input_csv_path, root_dir, n_classes=n_classes, **options)
+        self._targets = {
+            *FRAME_FIELD,
+            *(key for key, column in [("distances", DISTANCE), ("sizes", SIZE)] if used[column]),
+        }
+
+    def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
+        return TileLabels(open_classes(mask, image, keep_nodata=True), image, others, self.angles_from)
+
+    def _find_sites(self) -> list[Site]:
+        sites = super()._find_sites()
+        tiles = [site.labels for site in sites if isinstance(site.labels, TileLabels)]
+        some_tiles = tiles[:: max(len(tiles) // TILES_FOR_ANGLES, 1)]
+        as_read, mirrored = sum(self._each(some_tiles, TileLabels.angle_agreement), np.zeros(2))
+        # Nothing marks the convention, and the wrong one would teach a wrong field without a sign.
+        if mirrored > 1.2 * as_read:
+            other = "column" if self.angles_from == "row" else "row"
+            raise DataError(
+                f"The angles in {self.input_csv_path} don't follow the boundary masks, but would if they were measured "
+                f"from the {other} axis. Set `angles_from: {other}`."
+            )
+        return sites
