@@ -33,7 +33,7 @@ class Assembler:
         kept = self.method.keeps(pixels * self._pixel_area, scores)
         kept = np.flatnonzero(kept & np.array([len(outlines[0].corners) > 2 for _, outlines in ready], bool))
         polygons = self._build([ready[i][1] for i in kept])
-        if self.method.may_overlap:
+        if self.method.finds_objects:
             self._separate(polygons)
             top = min(row, unfinished.y.min(initial=row), *self._tops.values())
             self._placed = self._placed[shapely.bounds(self._placed)[:, 3] > top - self.method.reach]

@@ -46,6 +46,12 @@ class Cracks:
     def twin_key(self) -> np.ndarray:
         return (self.key + _KEY_STEP[self.heading]) ^ 2
 
+    def at_junction(self) -> np.ndarray:
+        """Whether each starts where three borders or more meet. Only for the cracks of one `find_cracks`."""
+        # A border has two cracks, of which one leaves the corner; beside the background, that one may be missing.
+        corner = np.cumsum(np.diff(self.key >> _HEADING_BITS, prepend=-1) != 0)
+        return np.bincount(corner, 1 + (self.outside == 0))[corner] > 2
+
     def __len__(self) -> int:
         return len(self.key)
 

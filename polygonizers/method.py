@@ -43,6 +43,11 @@ class Outline(NamedTuple):
     """The last row that it depends on. Where polygons overlap, the one that was settled first keeps the ground."""
 
 
+def make_outlines(ids: np.ndarray, corners: np.ndarray, offsets: np.ndarray, rows: np.ndarray) -> list[Outline]:
+    """Ring i has `corners[offsets[i] : offsets[i + 1]]`."""
+    return list(map(Outline, ids.tolist(), np.split(corners, offsets[1:-1]), rows.tolist()))
+
+
 class Method(ABC):
     """A way from maps to outlines. One object serves one scene."""
 
@@ -50,8 +55,8 @@ class Method(ABC):
     """How far, in pixels, `regions` and `measure` look. Windows carry this margin."""
     min_area = 2.0
     """In square metres. Smaller polygons and holes are dropped."""
-    may_overlap = True
-    """Whether fitted outlines have to be checked against their neighbours."""
+    finds_objects = True
+    """If so, it reads probabilities, and its outlines are checked for overlap. If not, it covers a class map."""
     ground = np.eye(2)
     """Set by the Polygonizer: the matrix that turns a step of (x, y) pixels into metres."""
 

@@ -9,7 +9,7 @@ import shapely
 from numpy.typing import ArrayLike
 
 from .assembly import Assembler
-from .maps import FRAME_FIELD_BANDS
+from .maps import FRAME_FIELD_BANDS, find_full_scale
 from .method import Method, make_method
 from .tracer import Tracer
 
@@ -45,6 +45,7 @@ class Polygonizer:
 
     `transform` is the grid's affine transform. `ground` gives a pixel's size in metres: one number, (width, height),
     or the 2×2 matrix that turns a step of (columns, rows) into metres. Without it, pixels count as 0.3 m.
+    `full_scale` is the value that means a probability of 1, such as 255.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Polygonizer:
         transform: Sequence[float] = (1, 0, 0, 0, 1, 0),
         ground: ArrayLike | None = None,
         method: str | Method = "walls",
+        full_scale: float = 1.0,
     ) -> None:
+        self.full_scale = full_scale
         self.height, self.width, self.band_names = height, width, tuple(band_names)
         self.method = make_method(method) if isinstance(method, str) else method
         size = np.asarray(ASSUMED_PIXEL_SIZE if ground is None else ground, np.float64)
@@ -109,6 +112,8 @@ class Polygonizer:
             # A rim of nodata closes the outlines at the scene's edge, and spares the methods their bounds checks.
             values = np.full((len(self.band_names), len(down) + 4, len(across) + 4), np.nan, np.float32)
             values[:, 2:-2, 2:-2] = read(down.start, across.start, len(down), len(across))
+            if self.full_scale != 1:
+                values /= self.full_scale
             maps = self.method.read(values, self.band_names)
             self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
         self.rows_done = min(rows.stop, self.height)
@@ -141,4 +146,6 @@ def polygonize(
     count, height, width = values.shape
     names = band_names or (*FRAME_FIELD_BANDS, *[None] * count)[:count]
     polygonizer = Polygonizer(height, width, names, transform, ground, method)
+    if count == 1 and polygonizer.method.finds_objects:
+        polygonizer.full_scale, _ = find_full_scale([values.astype(np.float32, copy=False)])
     return Polygons.join(list(polygonizer.pull(lambda row, col, h, w: values[:, row : row + h, col : col + w])))
