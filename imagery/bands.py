@@ -37,6 +37,10 @@ class Band:
     def name(self) -> str | None:
         return self.label or self.colour
 
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale != 1 or self.offset != 0
+
     @cached_property
     def opacity(self) -> float | None:
         """The share of a sample's non-zero values that mean "opaque" in an alpha band. None if all are zero."""
@@ -56,15 +60,22 @@ class Band:
 
 
 def bands_of(file: RasterFile) -> list[Band]:
+    if not file.count:
+        raise DataError(f"{file.name} has no bands of its own. Name one of its parts: {', '.join(file.parts)}")
     bands = []
     for i, (description, colour, nodata) in enumerate(zip(file.descriptions, file.colours, file.nodata, strict=True)):
-        label = (description or "").strip()
-        says_nothing = re.fullmatch(r"((band|layer|channel)[ _]?)?\d*", label, re.IGNORECASE)
+        # GDAL's exports of Sentinel-2 have "B4, central wavelength 665 nm".
+        label = (description or "").partition(", ")[0].strip()
         if nodata is None and np.can_cast(np.int16, file.dtypes[i]):
             nodata = CUSTOMARY_NODATA
-        names = None if says_nothing else label, colour if colour in (*RGB, "nir") else None
+        names = meaningful(label), colour if colour in (*RGB, "nir") else None
         bands.append(Band(file, i + 1, *names, nodata, file.scales[i], file.offsets[i]))
     return bands
+
+
+def meaningful(label: str) -> str | None:
+    """The label, unless it only counts the bands."""
+    return None if re.fullmatch(r"((band|layer|channel)[ _-]?)?\d*", label, re.IGNORECASE) else label
 
 
 def palette_colours(band: Band) -> list[Band]:
@@ -76,7 +87,7 @@ def palette_colours(band: Band) -> list[Band]:
 def name_key(name: str) -> str:
     """The same for every spelling of a band's name: B04, b4 and SR_B4; Red and R."""
     key = re.sub(r"[\W_]+", "", name.casefold())
-    key = re.sub(r"^(?:sr)?b0*(?=\d)", "b", key)
+    key = re.sub(r"^(?:s[rt])?b0*(?=\d)", "b", key)
     return SYNONYMS.get(key, key)
 
 

@@ -36,7 +36,7 @@ def open_classes(source: SourceLike, like: Raster | Grid | None = None, *, keep_
                 "Without a georeference on both, they must have the same size."
             )
         own = image
-    elif not own.matches(image) and not own.footprint().intersection(image.footprint(own.crs)).area:
+    elif not own.matches(image) and not own.overlaps(image):
         raise DataError(f"{file.name} doesn't overlap {image_name}. Check that each has the right CRS.")
     bands = [band for band in bands_of(file) if file.count == 1 or not band.is_alpha]
     if len(bands) not in (1, 3):

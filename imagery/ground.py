@@ -40,14 +40,11 @@ class Grid:
     def footprint(self, crs: CRS | None = None) -> shapely.Polygon:
         """The ground that the grid covers. It is empty if `crs` can't express that place."""
         corners = apply_affine(self.transform, [0, self.width, self.width, 0], [0, 0, self.height, self.height])
-        outline = shapely.Polygon(np.column_stack(corners))
-        if not needs_reprojection(self.crs, crs):
-            return outline
-        # Straight sides bend in another CRS.
-        points = shapely.get_coordinates(outline.segmentize(outline.length / 128))
-        points = np.column_stack(transform_points(self.crs, crs, *points.T))
-        points = points[np.isfinite(points).all(axis=1)]
-        return shapely.Polygon(points if len(points) > 3 else None).buffer(0)
+        return reproject_outline(shapely.Polygon(np.column_stack(corners)), self.crs, crs)
+
+    def overlaps(self, other: "Grid") -> bool:
+        # Both ways, because a world map's outline has no place in a UTM zone.
+        return any(a.footprint().intersection(b.footprint(a.crs)).area for a, b in ((self, other), (other, self)))
 
     def ground_matrix(self, row: float | None = None, col: float | None = None) -> np.ndarray | None:
         """As the function `ground_matrix`, by default at the centre."""
@@ -131,6 +128,16 @@ def reproject(geometries: np.ndarray, source: CRS | None, target: CRS | None) ->
     if not needs_reprojection(source, target):
         return geometries
     return shapely.transform(geometries, lambda points: transform_points(source, target, *points.T).T)
+
+
+def reproject_outline(outline: shapely.Polygon, source: CRS | None, target: CRS | None) -> shapely.Polygon:
+    """A large polygon in another CRS, where its sides bend. What has no place there is cut off."""
+    if not needs_reprojection(source, target):
+        return outline
+    points = shapely.get_coordinates(outline.segmentize(outline.length / 128 or 1))
+    points = transform_points(source, target, *points.T).T
+    points = points[~np.isnan(points).any(axis=1)]
+    return shapely.Polygon(points if len(points) > 3 else None).buffer(0)
 
 
 def apply_affine(transform: Affine, xs: ArrayLike, ys: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

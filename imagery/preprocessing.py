@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from math import ceil, sqrt
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from .scenes import Scene
 from .sources import SourceLike
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Statistics come from about this many windows of this side, in at most this many rasters.
 SAMPLED_WINDOWS, SAMPLED_SIDE, SAMPLED_RASTERS = 256, 64, 128
@@ -58,21 +61,22 @@ class Preprocessing:
         """Describe training data from a bounded, even sample. Bands follow the first; the pixel size is the median."""
         if not len(rasters):
             raise DataError("There is no image to measure band statistics on")
-        picks = np.linspace(0, len(rasters) - 1, min(len(rasters), SAMPLED_RASTERS)).round().astype(int).tolist()
-        picked = (rasters[i] for i in picks)
+        picked = evenly_spaced(rasters, SAMPLED_RASTERS)
         opened = [item if isinstance(item, Raster) else open_raster(item, expand_palette=True) for item in picked]
         sizes = sorted(raster.pixel_size for raster in opened if raster.pixel_size)
-        first = cls._describe(opened[0], _sample(opened[0].native, 16), sizes[(len(sizes) - 1) // 2] if sizes else None)
+        first = cls.describe(opened[0], _sample(opened[0].native, 16), sizes[(len(sizes) - 1) // 2] if sizes else None)
         areas = np.array([raster.width * raster.height for raster in opened])
         shares = SAMPLED_WINDOWS * areas / areas.sum()
         values = np.hstack([_sample(first.open(r, resample=False), n) for r, n in zip(opened, shares, strict=True)])
         if not values.size:
             raise DataError(f"The training images, such as {opened[0].name}, hold nothing but nodata")
-        return cls._describe(opened[0], values, first.pixel_size)
+        return cls.describe(opened[0], values, first.pixel_size)
 
     @classmethod
-    def _describe(cls, raster: Raster, values: np.ndarray, pixel_size: float | None) -> "Preprocessing":
-        values = values if values.size else np.full((raster.count, 1), np.nan)
+    def describe(cls, raster: Raster, values: np.ndarray, pixel_size: float | None = None) -> "Preprocessing":
+        """The bands of a raster, with the statistics of bands × pixels `values`."""
+        values = values[:, ~np.isnan(values[0])]
+        values = values if values.size else np.zeros((raster.count, 1))
         mean, std = values.mean(axis=1, dtype=np.float64), values.std(axis=1, dtype=np.float64)
         if _is_plain_bytes(raster):
             low, high = np.zeros_like(mean), np.full_like(mean, 255)
@@ -98,11 +102,14 @@ class Preprocessing:
 
     def open(self, source: Raster | SourceLike, resample: bool = True) -> Raster:
         """A scene with the model's bands in the model's order and, if `resample`, at the model's pixel size."""
-        if not isinstance(source, Raster):
-            colour = len(self.file_bands or self.band_names) == 3
-            source = open_raster(source, nodata=self.nodata, cloud_mask=self.cloud_mask, expand_palette=colour)
-        raster = self._in_model_units(Raster.of(source.scene, self._positions_in(source.scene)))
+        scene = (source if isinstance(source, Raster) else self.open_unmatched(source)).scene
+        raster = self._in_model_units(Raster.of(scene, self._positions_in(scene)))
         return raster.at_pixel_size(self.pixel_size if resample else None)
+
+    def open_unmatched(self, source: SourceLike) -> Raster:
+        """A scene with its own bands, and with nodata, clouds and a palette treated as in training."""
+        colour = len(self.file_bands or self.band_names) == 3
+        return open_raster(source, nodata=self.nodata, cloud_mask=self.cloud_mask, expand_palette=colour)
 
     def _positions_in(self, scene: Scene) -> list[int]:
         """Each band is found by name. Where either side has no name for it, its place among the bands decides."""
@@ -129,6 +136,8 @@ class Preprocessing:
             positions.append(position)
         if len(set(positions)) < len(set(self.band_names)):
             raise DataError(f"{has}, and {needs}: too few of them are named to tell which is which")
+        if positions != list(range(count)) and tuple(names[:count]) != self.file_bands:
+            _say_once(f"Of the bands {', '.join(names[:count])}, the model takes {', '.join(self.band_names)}")
         return positions
 
     def _in_model_units(self, raster: Raster) -> Raster:
@@ -136,28 +145,47 @@ class Preprocessing:
         scale = max(band.scale for band in raster.bands)
         if (raster.dtype, scale) == (self.dtype, self.scale):
             return raster
-        problem = f"{raster.name} holds {raster.dtype} values, but the model was trained on {self.dtype}"
-        undeclared = self.scale == 1 and all((band.scale, band.offset) == (1, 0) for band in raster.bands)
+        undeclared = self.scale == 1 and not any(band.is_scaled for band in raster.bands)
         if undeclared and "uint8" in (raster.dtype, self.dtype):
-            raise DataError(f"{problem}. Convert it as the training images were (gdal_translate -ot -scale).")
-        values = _sample(raster, 16)
-        expected = float(np.hypot(self.mean, self.std).mean())
-        found = float(np.sqrt(np.square(values, dtype=np.float64).mean(axis=1)).mean()) if values.any() else expected
-        if not abs(np.log(found / expected)) > np.log(UNIT_FACTOR):
+            raise DataError(
+                f"{raster.name} holds {raster.dtype} values, but the model was trained on {self.dtype}. "
+                "Convert it as the training images were (gdal_translate -ot -scale)."
+            )
+        if (doubt := self.doubt(raster)) is None:
             return raster
-        if self.scale == 1 and abs(np.log(found / scale / expected)) <= np.log(UNIT_FACTOR):
+        if self.scale == 1 and scale != 1:
             # Sentinel-2 exports hold reflectance × 10,000 without saying so, while the products declare the scale.
-            log.info("%s: its scale of %g is left out, as it was in the training images", raster.name, scale)
             bands = tuple(replace(b, scale=1.0, offset=b.offset / b.scale) for b in raster.scene.bands)
-            return replace(raster, scene=replace(raster.scene, bands=bands))
-        raise DataError(
+            unscaled = replace(raster, scene=replace(raster.scene, bands=bands))
+            if self.doubt(unscaled) is None:
+                _say_once(f"A declared scale of {scale:g} is left out, because the training images had none")
+                return unscaled
+        raise DataError(doubt)
+
+    def doubt(self, raster: Raster) -> str | None:
+        """What to tell the user if a sample of the raster seems to be in other units than the training data."""
+        values = _sample(raster, 16)
+        expected = np.hypot(self.mean, self.std).mean()
+        found = np.sqrt(np.square(values, dtype=np.float64).mean(axis=1)).mean() if values.any() else expected
+        if expected / UNIT_FACTOR <= found <= expected * UNIT_FACTOR:
+            return None
+        return (
             f"{raster.name} holds {raster.dtype} values of about {found:.3g}, but the model was trained on "
             f"{self.dtype} values of about {expected:.3g}. Declare its scale and offset (gdal_edit -scale -offset)."
         )
 
 
+@lru_cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def evenly_spaced(items: Sequence[T], limit: int) -> list[T]:
+    return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(len(items), limit))]
+
+
 def _is_plain_bytes(raster: Raster) -> bool:
-    return raster.dtype == "uint8" and all((band.scale, band.offset) == (1, 0) for band in raster.bands)
+    return raster.dtype == "uint8" and not any(band.is_scaled for band in raster.bands)
 
 
 def _sample(raster: Raster, windows: float) -> np.ndarray:

@@ -20,6 +20,7 @@ from rasterio.transform import from_gcps
 
 from .errors import DataError, redact
 from .ground import Grid, apply_affine
+from .paths import is_virtual
 
 log = logging.getLogger(__name__)
 
@@ -80,12 +81,11 @@ class RasterFile:
     """Holds no open file itself, so it can be pickled, and shared by threads and forked workers."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path = path if is_virtual(path) else os.path.abspath(path)
         self.name = redact(path)
         with self._dataset() as dataset:
-            if not dataset.count:
-                parts = ", ".join(dataset.subdatasets) or "none"
-                raise DataError(f"{path} has no bands of its own. Name one of its parts: {parts}")
+            # Only a container, such as a netCDF file or a satellite product, has parts instead of bands.
+            self.parts: list[str] = [] if dataset.count else _parts_of(dataset)
             self.grid = _grid_of(dataset, self.name)
             self.dtypes: tuple[str, ...] = dataset.dtypes
             self.nodata: tuple[float | None, ...] = dataset.nodatavals
@@ -93,7 +93,7 @@ class RasterFile:
             self.offsets: tuple[float, ...] = dataset.offsets
             self.descriptions: tuple[str | None, ...] = dataset.descriptions
             self.colours = tuple(colour.name for colour in dataset.colorinterp)
-            self.has_mask_band = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+            self.has_mask_band = [MaskFlags.per_dataset] in dataset.mask_flag_enums[:1]
         if any("complex" in dtype for dtype in self.dtypes):
             raise DataError(f"{path} holds complex numbers. Convert them to amplitudes first.")
 
@@ -113,6 +113,11 @@ class RasterFile:
         with self._dataset() as dataset:
             return dataset.tags(index)
 
+    def files(self) -> list[str]:
+        """This file first, then its sidecars and the files that it refers to."""
+        with self._dataset() as dataset:
+            return dataset.files
+
     def palette(self) -> np.ndarray:
         """The red, green, blue and alpha of each index."""
         with self._dataset() as dataset:
@@ -120,14 +125,14 @@ class RasterFile:
 
     @contextmanager
     def _dataset(self) -> Iterator[DatasetReader]:
-        with naming_failures(self.path):
+        with _naming_failures(self.name):
             dataset, lock = _open(self)
             with lock:
                 yield dataset
 
 
 @contextmanager
-def naming_failures(path: str) -> Iterator[None]:
+def _naming_failures(name: str) -> Iterator[None]:
     try:
         yield
     except (RasterioError, CPLE_BaseError) as error:
@@ -135,7 +140,7 @@ def naming_failures(path: str) -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         # Not chained, because GDAL's own message may quote a URL's token.
-        raise DataError(f"{path} can't be read as a raster; it may be truncated or damaged: {cause}") from None
+        raise DataError(f"{name} can't be read as a raster; it may be truncated or damaged: {cause}") from None
 
 
 def limit_cache(megabytes: int) -> None:
@@ -163,6 +168,10 @@ def _open(file: RasterFile) -> tuple[DatasetReader, threading.Lock]:
 # A child would share each file's position with its parent.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_open.cache_clear)
+
+
+def _parts_of(dataset: DatasetReader) -> list[str]:
+    return [name for key, name in dataset.tags(ns="SUBDATASETS").items() if key.endswith("_NAME")]
 
 
 def _grid_of(dataset: DatasetReader, name: str) -> Grid:

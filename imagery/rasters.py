@@ -185,7 +185,7 @@ class _Layer:
             for band, values, plane in zip(self.bands, stored, image, strict=True):
                 if band.palette:
                     plane[:] = np.take(band.palette, values, mode="clip")
-                elif band.scale != 1 or band.offset:
+                elif band.is_scaled:
                     # In float64, so that the same quantity comes out the same under any offset.
                     plane[:] = values * np.float64(band.scale) + band.offset
         for gap in gaps:

@@ -3,10 +3,12 @@
 import os
 from dataclasses import dataclass, replace
 
+from .band_files import parse_band_file
 from .bands import Band, bands_of, palette_colours
 from .clouds import CloudMask, is_cloud_mask
 from .errors import DataError
-from .products import is_sentinel2, sentinel2_bands, stacked_bands
+from .paths import existing_path
+from .products import sentinel2_bands, sentinel2_metadata, stacked_bands
 from .raster_file import RasterFile
 from .sources import Source, SourceLike, one_source
 
@@ -35,8 +37,8 @@ def open_scene(
     source = one_source(source)
     if source.band_files:
         bands = stacked_bands(source.band_files)
-    elif is_sentinel2(source.path):
-        bands = sentinel2_bands(source.path)
+    elif metadata := sentinel2_metadata(source.path):
+        bands = sentinel2_bands(metadata)
     else:
         bands = bands_of(RasterFile(source.path))
     if nodata is not None:
@@ -53,6 +55,14 @@ def open_scene(
     if isinstance(cloud_mask, bool):
         masks = clouds if cloud_mask else []
     else:
-        masks = bands_of(RasterFile(one_source(cloud_mask).path))[:1]
+        masks = [_cloud_band(existing_path(cloud_mask), image[0].file)]
     ordered = (*image, *alphas, *clouds)
     return Scene(source, ordered, len(image), tuple(alphas), tuple(map(CloudMask, masks)), nodata, bool(cloud_mask))
+
+
+def _cloud_band(path: str, image: RasterFile) -> Band:
+    band = bands_of(RasterFile(path))[0]
+    if not band.file.grid.overlaps(image.grid):
+        raise DataError(f"The cloud mask {path} doesn't overlap {image.name}")
+    named = parse_band_file(path)
+    return replace(band, label=named.band) if named else band

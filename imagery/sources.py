@@ -1,18 +1,25 @@
 """From what a user names (a file, a folder, a pattern or a list) to the scenes that it means."""
 
-import errno
 import glob
+import logging
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .archives import file_on_disk, is_archive, members
+from .band_files import SIZE_FOLDERS, find_stacks, scene_folder
 from .errors import DataError, redact
+from .paths import existing_path, is_hidden, is_virtual, suffix_of, without_query
+from .products import is_product_archive, sentinel2_metadata
+from .raster_file import RasterFile
 
-RASTER_SUFFIXES = frozenset(
-    ".tif .tiff .gtiff .jp2 .j2k .vrt .img .png .jpg .jpeg .webp .bmp .gif .ntf .nitf .bil .bsq .bip .asc".split()  # noqa: SIM905
-)
+log = logging.getLogger(__name__)
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif")
+MAP_SUFFIXES = (".tif", ".tiff", ".gtiff", ".jp2", ".j2k", ".vrt", ".img", ".ntf", ".nitf", ".bil", ".bsq", ".asc")
+# Listed so that they are refused by name, not passed over, where GDAL lacks their drivers.
+RASTER_SUFFIXES = (*PICTURE_SUFFIXES, *MAP_SUFFIXES, ".ecw", ".sid")
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,18 @@ class Source:
     @property
     def stem(self) -> str:
         """A name for what is made from this scene."""
-        if self.band_files:
-            return Path(self.path).absolute().name
-        return Path(self.path.partition("?")[0] if is_remote(self.path) else self.path).stem
+        if self.band_files and not os.path.isfile(self.path):
+            return os.path.basename(os.path.abspath(self.path))
+        name = without_query(self.path) if is_virtual(self.path) else Path(self.path).absolute()
+        return name.stem.removesuffix(".SAFE")
 
     @property
     def files(self) -> list[Path]:
-        """The files on disk that hold it, without sidecars."""
-        paths = [Path(path) for _, path in self.band_files] or [Path(self.path)]
+        """The files on disk that hold its pixels."""
+        names = [path for _, path in self.band_files] or [self.path]
+        if suffix_of(self.path) == ".vrt":
+            names = RasterFile(self.path).files()
+        paths = [Path(name) for name in dict.fromkeys(map(file_on_disk, names))]
         inside = sorted(file for path in paths if path.is_dir() for file in path.rglob("*"))
         return [path for path in paths + inside if path.is_file()]
 
@@ -49,21 +60,17 @@ class Source:
 SourceLike = Source | str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]]
 
 
-def is_remote(path: str) -> bool:
-    """Whether GDAL must find it: a URL, a /vsi path, or a part of a file such as NETCDF:a.nc:b."""
-    return re.match(r"/vsi|[A-Za-z][\w+]+:", path) is not None
-
-
 def find_rasters(sources: SourceLike | Iterable[SourceLike]) -> list[Source]:
-    """The scenes that files, folders and patterns name, each once. Folders are searched at any depth, in order."""
+    """The scenes in files, folders, archives and patterns, each once. A mapping names one scene's band files."""
     entries = [sources] if isinstance(sources, Source | str | os.PathLike | Mapping) else list(sources)
-    found: dict[object, Source] = {}
+    if not entries:
+        raise DataError("The list of rasters is empty")
+    found: dict[Source, Source] = {}
     for entry in entries:
         for source in _expand(entry):
-            found.setdefault(source.band_files or os.path.abspath(source.path), source)
-    if not found:
-        raise DataError("The list of rasters is empty")
-    return list(found.values())
+            found.setdefault(Source(os.path.abspath(source.path), source.band_files), source)
+    # A shell hands over B*.jp2 as a list of files.
+    return _with_stacks(list(found.values())) if len(entries) > 1 else list(found.values())
 
 
 def one_source(source: SourceLike) -> Source:
@@ -73,31 +80,88 @@ def one_source(source: SourceLike) -> Source:
     return found[0]
 
 
-def missing_file(path: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(path))
-
-
 def _expand(entry: SourceLike) -> list[Source]:
     if isinstance(entry, Source):
         return [entry]
+    if isinstance(entry, Mapping) and entry:
+        band_files = tuple((str(name), existing_path(path)) for name, path in entry.items())
+        return [Source(band_files[0][1], band_files)]
+    if not isinstance(entry, str | os.PathLike) or not os.fspath(entry):
+        raise DataError(f"A raster is named by a file, a folder or a pattern, not by {entry!r}")
     path = os.path.expanduser(entry)
-    if os.path.isdir(path):
-        files = list(_walk(Path(path)))
-    elif os.path.exists(path) or is_remote(path):
-        return [Source(path)]
-    elif matches := glob.glob(path, recursive=True):
-        files = [file for match in sorted(matches) for file in _walk(Path(match))]
+    if not os.path.exists(path) and (matches := _matches(path)):
+        found = _among(matches)
+    elif os.path.isdir(existing_path(path)) or is_archive(path):
+        found = scenes_inside(path)
     else:
-        raise missing_file(path)
-    if not files:
-        raise DataError(f"{path} holds no raster")
-    return [Source(str(file)) for file in files]
+        return [Source(path)]
+    if not found:
+        raise DataError(f"{path} holds no raster. These suffixes are looked for: {' '.join(RASTER_SUFFIXES)}")
+    return found
 
 
-def _walk(path: Path) -> Iterator[Path]:
-    if path.is_dir():
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                yield from _walk(child)
-    elif path.suffix.lower() in RASTER_SUFFIXES:
-        yield path
+def _matches(pattern: str) -> list[str]:
+    # Brackets are more often part of a name than a set of characters.
+    return glob.glob(pattern.replace("[", "[[]"), recursive=True) or glob.glob(pattern, recursive=True)
+
+
+def scenes_inside(container: str) -> list[Source]:
+    """The scenes in an archive, or in a folder and its subfolders."""
+    if sentinel2_metadata(container):
+        return [Source(container)]
+    return _among(members(container) if is_archive(container) else _listing(container), container)
+
+
+def _listing(folder: str) -> list[str]:
+    paths = []
+    for entry in os.scandir(folder):
+        paths += _listing(entry.path) if entry.name in SIZE_FOLDERS and entry.is_dir() else [entry.path]
+    return paths
+
+
+def _among(paths: list[str], container: str | None = None) -> list[Source]:
+    paths = sorted(path for path in paths if not is_hidden(path))
+    files = _without_copies([path for path in paths if suffix_of(path) in RASTER_SUFFIXES and not os.path.isdir(path)])
+    found = _with_stacks([Source(file) for file in files])
+    if container and len(found) == 1 and found[0].band_files:
+        found = [Source(container, found[0].band_files)]
+    unpacked = {Source(path).stem for path in paths if os.path.isdir(path)}
+    for path in paths:
+        if os.path.isdir(path) or (is_archive(path) and Source(path).stem not in unpacked and is_product_archive(path)):
+            found += scenes_inside(path)
+    return found
+
+
+def _without_copies(files: list[str]) -> list[str]:
+    """Leave out the parts of a VRT that is among the files, and the picture that previews a map of the same name."""
+    maps = {os.path.splitext(file)[0] for file in files if suffix_of(file) in MAP_SUFFIXES}
+    mosaics = [file for file in files if suffix_of(file) == ".vrt"]
+    parts = {os.path.abspath(part) for mosaic in mosaics for part in RasterFile(mosaic).files()[1:]}
+    previews = {file for file in files if suffix_of(file) in PICTURE_SUFFIXES and os.path.splitext(file)[0] in maps}
+    copies = previews | {file for file in files if os.path.abspath(file) in parts}
+    if copies:
+        log.info("Left out %d previews and parts of a VRT, such as %s", len(copies), redact(min(copies)))
+    return [file for file in files if file not in copies]
+
+
+def _with_stacks(sources: list[Source]) -> list[Source]:
+    """Join band files into scenes. Other files with such a scene's name are its previews and quality layers."""
+    stacks = {stack[0].scene: stack for stack in find_stacks(s.path for s in sources if not s.band_files)}
+    if not stacks:
+        return sources
+    prefixes: dict[str, list[str]] = {}
+    for folder, before, _ in stacks:
+        prefixes.setdefault(folder, []).append(before)
+
+    def stands_alone(source: Source) -> bool:
+        taken = tuple(prefixes.get(scene_folder(source.path), ()))
+        return bool(source.band_files) or not os.path.basename(source).startswith(taken)
+
+    others = list(filter(stands_alone, sources))
+    used = {file.path for stack in stacks.values() for file in stack} | {source.path for source in others}
+    if unused := [str(source) for source in sources if source.path not in used]:
+        log.info("Left out %d files that lie among a scene's band files, such as %s", len(unused), unused[0])
+    for (folder, before, after), stack in sorted(stacks.items()):
+        name = (before + after).strip("_-. ")
+        others.append(Source(os.path.join(folder, name) if name else folder, tuple((f.band, f.path) for f in stack)))
+    return others

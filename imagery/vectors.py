@@ -2,8 +2,10 @@
 
 import logging
 import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyogrio
@@ -11,13 +13,25 @@ import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
-from .errors import DataError
-from .ground import Bounds, reproject
-from .sources import is_remote, missing_file
+from .archives import members
+from .errors import DataError, redact
+from .ground import Bounds, needs_reprojection, reproject_outline, transform_points
+from .paths import existing_path, is_hidden, suffix_of
 
 log = logging.getLogger(__name__)
 
-VECTOR_SUFFIXES = (".gpkg", ".geojson", ".json", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb", ".zip")
+GEOJSON_SUFFIXES = (".geojson", ".json")
+VECTOR_SUFFIXES = (*GEOJSON_SUFFIXES, ".gpkg", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb", ".zip")
+
+
+@dataclass(frozen=True)
+class Features:
+    """A layer as it is stored: WKB (None where there is no geometry), feature ids and attribute columns."""
+
+    wkb: np.ndarray
+    fids: np.ndarray
+    crs: CRS | None
+    columns: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,14 @@ class Vectors:
 
 
 def is_vector_file(path: object) -> bool:
-    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in VECTOR_SUFFIXES
+    return isinstance(path, str | os.PathLike) and suffix_of(path) in VECTOR_SUFFIXES
+
+
+def read_features(
+    path: str | os.PathLike[str], layer: str | None = None, where: str | None = None, fields: Sequence[str] = ()
+) -> Features:
+    """A layer's features, neither repaired nor reprojected."""
+    return _Layer(path, layer).read(where, fields)
 
 
 def read_vectors(
@@ -50,43 +71,164 @@ def read_vectors(
     bounds: Bounds | None = None,
 ) -> Vectors:
     """Read a layer's polygons in `crs`: those that the SQL condition `where` selects and that touch `bounds`."""
-    path = os.path.expanduser(path)
-    if not os.path.exists(path) and not is_remote(path):
-        raise missing_file(path)
-    try:
-        layer = _choose_layer(path, layer)
-        info = pyogrio.read_info(path, layer=layer, force_total_bounds=True)
-        extent = info["total_bounds"]
-        target = CRS.from_user_input(crs) if crs else None
-        own = CRS.from_user_input(info["crs"]) if info["crs"] else None
-        _, _, wkb, columns = pyogrio.raw.read(path, layer=layer, where=where, force_2d=True)
-    except (DataSourceError, DataLayerError) as error:
-        raise DataError(f"{path} can't be read as vectors: {error}") from None
-    values = columns[list(info["fields"]).index(field)] if field else None
-    shapes = reproject(shapely.from_wkb(wkb, on_invalid="fix"), own, target)
-    invalid = ~shapely.is_valid(shapes) & ~shapely.is_missing(shapes)
-    shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
-    polygons, features = shapely.get_parts(shapes, return_index=True)
-    keep = (shapely.get_type_id(polygons) == 3) & ~shapely.is_empty(polygons)
-    skipped = len(shapes) - len(np.unique(features[keep]))
+    source = _Layer(path, layer)
+    target = CRS.from_user_input(crs) if crs else None
+    extent, box = source.survey(bounds, target) if where or bounds else (None, None)
+    features = source.read(where, [field] if field else [], box)
+    with np.errstate(invalid="ignore"):
+        shapes = shapely.from_wkb(features.wkb, on_invalid="fix")
+    own = _trusted_crs(source.name, features.crs, target, extent or _extent_of(shapes))
+    shapes = _reprojected(source.name, shapes, own, target)
+    extent = _extent_of(reproject_outline(shapely.box(*extent), own, target) if extent else shapes)
+
+    polygons, owners, repaired = _valid_polygons(shapes)
+    skipped = len(shapes) - len(np.unique(owners))
+    if not len(polygons):
+        kinds = sorted({shape.geom_type for shape in shapes if shape and "Polygon" not in shape.geom_type})
+        if kinds:
+            raise DataError(f"{source.name} holds no polygons, only {', '.join(kinds)}. Buffer or close them first.")
+    if repaired or skipped:
+        log.warning("%s: repaired %d invalid features, and skipped %d with no polygon", source.name, repaired, skipped)
     if bounds:
-        keep &= shapely.intersects(polygons, shapely.box(*bounds))
-    if extent:
-        extent = reproject(shapely.box(*extent), own, target).bounds
-    polygons, features = polygons[keep], features[keep]
-    return Vectors(
-        polygons,
-        None if values is None else values[features],
-        features,
-        target or own,
-        int(invalid.sum()),
-        skipped,
-        extent,
-    )
+        near = shapely.intersects(polygons, shapely.box(*bounds))
+        polygons, owners = polygons[near], owners[near]
+    values = features.columns[field][owners] if field else None
+    return Vectors(polygons, values, owners, target or own, repaired, skipped, extent)
 
 
-def _choose_layer(path: str, layer: str | None) -> str:
-    names = [name for name, geometry in pyogrio.list_layers(path) if geometry]
-    if layer in names or (layer is None and len(names) == 1):
-        return layer or names[0]
-    raise DataError(f"{path} has the layers {', '.join(names)}. Choose one with `layer`.")
+class _Layer:
+    def __init__(self, path: str | os.PathLike[str], layer: str | None) -> None:
+        self.path = existing_path(path)
+        self.name = redact(self.path)
+        self.layer = layer
+        # GeoJSON has one layer, and GDAL parses the whole file each time it is opened.
+        if layer is not None or suffix_of(self.path) not in GEOJSON_SUFFIXES:
+            self.path, self.layer = self._choose(layer)
+
+    def _choose(self, wanted: str | None) -> tuple[str, str]:
+        paths = [self.path]
+        if suffix_of(self.path) == ".zip" and os.path.isfile(self.path):
+            # GDAL alone finds nothing in a zipped folder.
+            paths = [path for path in members(self.path) if is_vector_file(path) and not is_hidden(path)] or paths
+        with self._reading():
+            # Tables without geometry, such as QGIS's styles, are not candidates.
+            layers = [(path, name) for path in paths for name, geometry in pyogrio.list_layers(path) if geometry]
+        chosen = [(path, name) for path, name in layers if wanted is None or name.casefold() == str(wanted).casefold()]
+        if len(chosen) == 1:
+            return chosen[0]
+        if not layers:
+            raise DataError(f"{self.name} has no layer with geometries")
+        problem = f"{len(layers)} layers" if wanted is None or chosen else f"no layer {wanted!r}"
+        raise DataError(f"{self.name} has {problem}. Set `layer` to one of: {', '.join(name for _, name in layers)}")
+
+    def survey(self, bounds: Bounds | None, crs: CRS | None) -> tuple[Bounds | None, Bounds | None]:
+        """In the layer's own CRS: its extent, and a box around `bounds` for its spatial index."""
+        with self._reading():
+            info = pyogrio.read_info(self.path, layer=self.layer, force_total_bounds=True)
+        extent = info["total_bounds"] if info["features"] else None
+        if not bounds:
+            return extent, None
+        own = _trusted_crs(self.name, _parse_crs(info["crs"]), crs, extent, quiet=True)
+        outline = reproject_outline(shapely.box(*bounds), crs, own)
+        return extent, _extent_of(outline.buffer(outline.length / 100))
+
+    def read(self, where: str | None, fields: Sequence[str], box: Bounds | None = None) -> Features:
+        # With some drivers, `where` sees only the columns that are read. A field's letter case may differ too.
+        columns = None if where or fields else []
+        with self._reading():
+            try:
+                meta, fids, wkb, values = pyogrio.raw.read(
+                    self.path, self.layer, columns=columns, where=where, bbox=box, force_2d=True, return_fids=True
+                )
+            except (ValueError, DataLayerError):
+                if not where:
+                    raise
+                known = ", ".join(pyogrio.read_info(self.path, layer=self.layer)["fields"])
+                raise DataError(f"`where` is not valid SQL for {self.name}: {where}. Its fields are: {known}") from None
+        if wkb is None:
+            raise DataError(f"{self.name} has no layer with geometries")
+        found = dict(zip(meta["fields"], values, strict=True))
+        # Shapefile writers often put field names in capitals.
+        found = {name.casefold(): column for name, column in found.items()} | found
+        chosen = {}
+        for field in fields:
+            chosen[field] = found.get(field, found.get(field.casefold(), np.empty(0, object)))
+            if len(chosen[field]) != len(wkb):
+                raise DataError(f"{self.name} has no field {field!r}. Its fields are: {', '.join(meta['fields'])}")
+        return Features(wkb, fids, _parse_crs(meta["crs"]), chosen)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                yield
+        except (DataSourceError, DataLayerError, UnicodeDecodeError) as error:
+            raise DataError(f"{self.name} can't be read as vectors: {error}") from None
+        # GDAL may warn about every feature. Its first complaint is enough.
+        if complaints := [warning for warning in caught if warning.category is RuntimeWarning]:
+            log.warning("%s: %s", self.name, redact(str(complaints[0].message)))
+
+
+def _parse_crs(text: str | None) -> CRS | None:
+    # A GeoPackage has placeholders for "no CRS".
+    return CRS.from_user_input(text) if text and '["Undefined ' not in text[:30] else None
+
+
+def _trusted_crs(
+    name: str, own: CRS | None, target: CRS | None, extent: Bounds | None, quiet: bool = False
+) -> CRS | None:
+    """The layer's CRS, or None where its coordinates must be taken as they are."""
+    if extent is None:
+        return own
+    could_be_degrees = (np.abs(extent) <= (360, 90.001, 360, 90.001)).all()
+    # GDAL calls any GeoJSON without a `crs` member longitude and latitude.
+    if own is not None and (could_be_degrees or not own.is_geographic):
+        return own
+    if target is not None and could_be_degrees != target.is_geographic:
+        looks = "look like degrees" if could_be_degrees else "are not longitude and latitude"
+        raise DataError(
+            f"{name} names no CRS that fits its coordinates, which {looks}, so they can't be brought into {target}. "
+            "Restore its .prj file, or assign its CRS (ogr2ogr -a_srs)."
+        )
+    if target is not None and not quiet:
+        log.warning("%s names no CRS that fits its coordinates. They are taken to be in %s.", name, target)
+    return None
+
+
+def _reprojected(name: str, shapes: np.ndarray, own: CRS | None, target: CRS | None) -> np.ndarray:
+    """The shapes in the target CRS, with None for those that have no place there."""
+    if not needs_reprojection(own, target):
+        return shapes
+    points, owners = shapely.get_coordinates(shapes, return_index=True)
+    points = transform_points(own, target, *points.T).T
+    lost = np.isnan(points).any(axis=1)
+    if len(points) and lost.all():
+        raise DataError(f"{name} is in {own}, and none of it can be brought into {target}. Check both CRSs.")
+    shapes = shapely.set_coordinates(shapes, np.nan_to_num(points))
+    shapes[owners[lost]] = None
+    return shapes
+
+
+def _extent_of(shapes: np.ndarray | shapely.Geometry) -> Bounds | None:
+    boxes = shapely.bounds(shapes).reshape(-1, 4)
+    boxes = boxes[np.isfinite(boxes).all(axis=1)]
+    return (*boxes[:, :2].min(axis=0).tolist(), *boxes[:, 2:].max(axis=0).tolist()) if len(boxes) else None
+
+
+def _valid_polygons(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """Every polygon in the shapes, the index of the shape that each comes from, and how many shapes were repaired."""
+    parts, owners = _polygon_parts(shapes, np.arange(len(shapes)))
+    invalid = ~shapely.is_valid(parts)
+    # Part by part, so that two houses of one feature stay two even if they share a wall.
+    parts[invalid] = shapely.make_valid(parts[invalid], method="structure", keep_collapsed=False)
+    repaired = np.unique(owners[invalid & ~shapely.is_empty(parts)])
+    return *_polygon_parts(parts, owners), len(repaired)
+
+
+def _polygon_parts(shapes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    while (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():
+        shapes, index = shapely.get_parts(shapes, return_index=True)
+        owners = owners[index]
+    keep = (shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON) & ~shapely.is_empty(shapes)
+    return shapes[keep], owners[keep]

@@ -1,0 +1,39 @@
+"""Paths as GDAL takes them: local files, URLs and its own virtual names."""
+
+import errno
+import os
+import re
+from pathlib import PurePath
+
+from .errors import redact
+
+
+def is_virtual(path: str) -> bool:
+    """Whether only GDAL can find it: a URL, a /vsi path, or a part of a file such as NETCDF:a.nc:b."""
+    return re.match(r"/vsi|[A-Za-z][\w+]+:", path) is not None and not os.path.exists(path)
+
+
+def existing_path(path: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(path)
+    if not os.path.exists(path) and not is_virtual(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(path))
+    return path
+
+
+def without_query(path: str | os.PathLike[str]) -> PurePath:
+    path = os.fspath(path)
+    return PurePath(path.partition("?")[0] if "://" in path else path)
+
+
+def suffix_of(path: str | os.PathLike[str]) -> str:
+    return without_query(path).suffix.lower()
+
+
+def is_hidden(path: str | os.PathLike[str]) -> bool:
+    """What file managers, notebooks and network drives leave among users' files."""
+    return os.path.basename(path).startswith((".", "__MACOSX", "@eaDir"))
+
+
+def natural_order(path: str | os.PathLike[str]) -> list[str | int]:
+    """A sort key that puts 2 before 10, and band 8A between 8 and 9."""
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", os.fspath(path)))]
