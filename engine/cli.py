@@ -8,6 +8,8 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 from engine import secrets
 from engine.errors import DivergedError
@@ -33,6 +35,8 @@ def command(main: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> int:
         _show_messages()
+        if _OwnPackages not in sys.meta_path:
+            sys.meta_path.insert(0, _OwnPackages)
         try:
             return main(argv)
         except KeyboardInterrupt:
@@ -65,6 +69,14 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 def _is_command(module: dict[str, object]) -> bool:
     return module.get("__package__") == "engine"  # Under `python -m`, its name is __main__.
+
+
+class _OwnPackages:
+    """Keeps a `models.py` or a `losses/` folder in the working folder from hiding our packages of those names."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)]) if name in PACKAGES else None
 
 
 class _Terminal(logging.Handler):

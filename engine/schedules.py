@@ -65,7 +65,10 @@ class Schedules:
             for period in {"T_max", "total_iters"} & given.keys():
                 settings[period] = max(given[period] - warmup, 1)
                 log.info("%s is %s after the warm-up (%s given).", period, settings[period], given[period])
-        return partial(schedule.scheduler, **settings)(self._optimizer)
+        try:
+            return partial(schedule.scheduler, **settings)(self._optimizer)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The scheduler can't be built: {error}") from error
 
     def _one_cycle_settings(self, schedule: Schedule, given: Mapping[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {}

@@ -38,9 +38,10 @@ class Scores:
             return [pair for key, part in value.items() for pair in self._named(f"{name}_{key}", part)]
         if value.numel() == 1:
             return [(name, value.item())]
-        return [(f"{name}_{self.part_name(index)}", part) for index, part in enumerate(value.flatten().tolist())]
+        parts = value.flatten().tolist()
+        return [(f"{name}_{self.part_name(index, len(parts))}", part) for index, part in enumerate(parts)]
 
-    def part_name(self, index: int) -> str:
+    def part_name(self, index: int, parts: int) -> str:
         """What to call one value of a metric that gives several."""
         return str(index)
 

@@ -13,7 +13,7 @@ _SECRET_KEY = re.compile(
 _SECRET_VARIABLE = re.compile(rf"(?i)password|secret|(^|_)({_SECRET_WORDS})($|_)")
 _IN_URL = re.compile(r"(?<=://)([^/\s:@]*:)?[^/\s]+(?=@)")
 _IN_QUERY = re.compile(rf"(?i)((?:[?&;]|\s(?=password=))(?:[\w.-]*[_.-])?(?:{_SECRET_WORDS})=)[^&\s;'\"]+")
-_SHORTEST = 6  # Hiding "1" or "true" wherever it occurs would garble everything else.
+SHORTEST = 6  # Hiding "1" or "true" wherever it occurs would garble everything else.
 _known: set[str] = set()
 
 
@@ -33,7 +33,7 @@ def remember(value: str) -> None:
 def redact(text: str) -> str:
     values = _known | {value for name, value in os.environ.items() if is_secret_variable(name)}
     for value in sorted(values, key=len, reverse=True):
-        if len(value) >= _SHORTEST and not os.path.exists(value):
+        if len(value) >= SHORTEST and not os.path.exists(value):
             text = text.replace(value, HIDDEN)
     return _IN_QUERY.sub(rf"\1{HIDDEN}", _IN_URL.sub(rf"\1{HIDDEN}", text))
 
@@ -42,7 +42,7 @@ def redact_tree(node: Any) -> Any:
     """A copy of a config that is safe to store."""
     if isinstance(node, dict):
         return {
-            key: HIDDEN if is_secret_key(key) and _is_text_or_number(value) else redact_tree(value)
+            key: HIDDEN if is_secret_key(key) and _could_be_secret(value) else redact_tree(value)
             for key, value in node.items()
         }
     if isinstance(node, list):
@@ -52,5 +52,6 @@ def redact_tree(node: Any) -> Any:
     return node
 
 
-def _is_text_or_number(value: Any) -> bool:
-    return isinstance(value, str | int) and not isinstance(value, bool)
+def _could_be_secret(value: Any) -> bool:
+    is_placeholder = isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:\w+\}", value)
+    return isinstance(value, str | int) and not isinstance(value, bool) and not is_placeholder

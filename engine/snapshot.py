@@ -43,7 +43,7 @@ class Snapshot:
             if not _all_finite([*weights.values(), *state.model.parameters()]):
                 raise diverged("the weights")
             content = {"state_dict": weights, "epoch": state.epoch, "step": state.step, "metrics": state.metrics}
-            content |= {"config": state.config, **state.task.describe()}
+            content |= {"config": state.config, **state.task.description}
             checkpoint.require_loadable(content, type(state.task).__name__)
             if not weights_only:
                 content["training"] = {"shared": _collect(self._shared), "ranks": ranks, "layout": self._layout}

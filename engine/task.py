@@ -36,6 +36,7 @@ class Task(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss
         self.metrics = dict(metrics) if isinstance(metrics, Mapping) else _by_name(metrics)
+        self.description: dict[str, Any] = {}  # Plain data that a checkpoint carries beside the weights.
         self.epoch = 0  # Kept up to date by the Trainer, for losses that change over a run.
 
     def setup(self, state: "State") -> None:
@@ -62,10 +63,6 @@ class Task(nn.Module):
         if scores.metrics:
             scores.update(outputs.detach(), targets_of(batch))
 
-    def describe(self) -> dict[str, Any]:
-        """Plain data that a checkpoint carries beside the weights."""
-        return {}
-
 
 def inputs_of(batch: Any) -> Any:
     if isinstance(batch, tuple | list):
@@ -75,6 +72,12 @@ def inputs_of(batch: Any) -> Any:
 
 def targets_of(batch: Any) -> Any:
     return batch[1] if isinstance(batch, tuple | list) else _lookup(batch, TARGET_KEYS)
+
+
+def has_targets(batch: Any) -> bool:
+    if isinstance(batch, Mapping):
+        return any(key in batch for key in TARGET_KEYS)
+    return isinstance(batch, tuple | list) and len(batch) > 1
 
 
 def _lookup(batch: Mapping[str, Any], keys: tuple[str, ...]) -> Any:

@@ -165,7 +165,7 @@ class Trainer:
             self.world.copy_from_rank_zero(state.eval_model.buffers())
             for name, feed in feeds.items():
                 state.eval_loader = feed.loader
-                for state.eval_batch_index, batch in feed.for_evaluation(rounds):  # noqa: B020
+                for state.eval_batch_index, batch in feed.for_evaluation(rounds):
                     if batch is not None:
                         self._generators.seed(Draw.EVAL, state.eval_batch_index)
                         state.batch = self._prepare(batch)
@@ -215,7 +215,7 @@ class Trainer:
         state, collected = self._attach(task), []
         with self._running(), self._evaluation_phase("predict"):
             self._emit(Event.PREDICT_START)
-            for state.eval_batch_index, batch in enumerate(loader):  # noqa: B020
+            for state.eval_batch_index, batch in enumerate(loader):
                 state.batch = self._prepare(batch)
                 with autocast(self.settings, state.device):
                     state.outputs = task.predict(state.eval_model, state.batch)
@@ -348,8 +348,14 @@ class Trainer:
         self._snapshot = Snapshot(
             state,
             world,
-            shared=dict(state=state, task=task, modes=Modes(task), updater=self._updater, schedules=self._schedules),
-            own=dict(generators=self._generators, recorder=self._recorder),
+            shared={
+                "state": state,
+                "task": task,
+                "modes": Modes(task),
+                "updater": self._updater,
+                "schedules": self._schedules,
+            },
+            own={"generators": self._generators, "recorder": self._recorder},
             layout={
                 "samples": train.samples,
                 "batch size": train.batch_size,

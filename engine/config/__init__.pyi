@@ -1,0 +1,4 @@
+from .handlers import load_handlers as load_handlers
+from .loading import load_config as load_config
+from .run import Run as Run
+from .schema import Config as Config
