@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import PurePath
 
-from .errors import redact
+from .errors import DataError, redact
 
 
 def is_virtual(path: str) -> bool:
@@ -18,6 +18,12 @@ def existing_path(path: str | os.PathLike[str]) -> str:
     if not os.path.exists(path) and not is_virtual(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(path))
     return path
+
+
+def check_for_pyogrio(path: str) -> None:
+    """pyogrio parses every path as a URL, and would open another file than the one that is named."""
+    if not is_virtual(path) and ("!" in path or ";" in os.path.basename(path)):
+        raise DataError(f"{path}: the path of a vector file can't hold a ! nor its name a ; so please rename it")
 
 
 def without_query(path: str | os.PathLike[str]) -> PurePath:

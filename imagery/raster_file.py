@@ -31,6 +31,8 @@ GDAL_OPTIONS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
 }
 
+# That shortcut reads a truncated PNG without complaint.
+os.environ.setdefault("GDAL_PNG_WHOLE_IMAGE_OPTIM", "NO")
 # Plain pictures are welcome: they are read in pixels.
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 

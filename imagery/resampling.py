@@ -30,7 +30,8 @@ def read_smoothly(read: Reader, channels: int, to_source: Affine, window: Window
         missing = np.isnan(source[0])
         if missing.any():
             np.copyto(source, 0, where=missing)
-            weight = cols.blend(rows.blend((~missing[None]).astype(np.float32), 1), 2)
+            # Written so that it is exactly 1 away from any gap.
+            weight = 1 - cols.blend(rows.blend(missing[None].astype(np.float32), 1), 2)
             weight[0, missing[np.ix_(rows.nearest, cols.nearest)]] = np.nan
         else:
             weight = np.ones(1, np.float32)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ import shapely
 from numpy.typing import ArrayLike
 from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
+
+from .paths import check_for_pyogrio
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +51,18 @@ class VectorWriter:
         self.count = 0
         self._driver = DRIVERS[self.path.suffix.lower()]
         self._wkt = CRS.from_user_input(crs).to_wkt(version="WKT2_2019") if crs else None
-        self._layer = layer or self.path.stem
+        if self._driver == "GeoJSON" and self._wkt and self._wkt.startswith("ENGCRS"):
+            raise ValueError(f"{path}: GeoJSON needs longitude and latitude, which a site grid lacks. Write a .gpkg.")
+        # GeoPackage refuses names that start with punctuation, or as its own tables do.
+        self._layer = re.sub(r"^(?=\W|gpkg|sqlite_|rtree_)", "_", layer or self.path.stem, flags=re.IGNORECASE)
         self._types = {name: COLUMN_TYPES.get(kind, kind) for name, kind in (fields or {}).items()}
         self._held: list[list[np.ndarray]] = []
         self._spooled = 0
         # A fixed name, so that the next attempt clears away what a killed one left.
-        self._drafts = self.path.with_name(f".{self.path.name}.partial")
+        self._drafts = self.path.with_name(f".{self.path.name.replace('!', '%21')}.partial")
         # Only a GeoPackage can be appended to cheaply, so every format starts as one.
         self._spool = self._drafts / "spool.gpkg"
+        check_for_pyogrio(str(self._spool))
         self._is_open = True
         shutil.rmtree(self._drafts, ignore_errors=True)
         self._drafts.mkdir(parents=True)
@@ -109,8 +116,7 @@ class VectorWriter:
                 wkb,
                 columns,
                 list(self._types),
-                # GeoPackage keeps names that start with "gpkg" for itself.
-                layer=f"_{self._layer}" if self._layer.startswith("gpkg") else self._layer,
+                layer=self._layer,
                 driver="GPKG",
                 geometry_type="Polygon",
                 crs=self._wkt,

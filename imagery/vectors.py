@@ -16,7 +16,7 @@ from rasterio.crs import CRS
 from .archives import members
 from .errors import DataError, redact
 from .ground import Bounds, needs_reprojection, reproject_outline, transform_points
-from .paths import existing_path, is_hidden, suffix_of
+from .paths import check_for_pyogrio, existing_path, is_hidden, suffix_of
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +99,7 @@ def read_vectors(
 class _Layer:
     def __init__(self, path: str | os.PathLike[str], layer: str | None) -> None:
         self.path = existing_path(path)
+        check_for_pyogrio(self.path)
         self.name = redact(self.path)
         self.layer = layer
         # GeoJSON has one layer, and GDAL parses the whole file each time it is opened.
@@ -108,8 +109,11 @@ class _Layer:
     def _choose(self, wanted: str | None) -> tuple[str, str]:
         paths = [self.path]
         if suffix_of(self.path) == ".zip" and os.path.isfile(self.path):
-            # GDAL alone finds nothing in a zipped folder.
-            paths = [path for path in members(self.path) if is_vector_file(path) and not is_hidden(path)] or paths
+            # GDAL alone finds nothing in a zipped folder. A .json beside a map is usually its metadata.
+            inside = [path for path in members(self.path) if is_vector_file(path) and not is_hidden(path)]
+            paths = [path for path in inside if suffix_of(path) != ".json"] or inside or paths
+        elif suffix_of(self.path) == ".shp" and os.path.isfile(self.path):
+            _check_length(self.path)
         with self._reading():
             # Tables without geometry, such as QGIS's styles, are not candidates.
             layers = [(path, name) for path in paths for name, geometry in pyogrio.list_layers(path) if geometry]
@@ -168,6 +172,14 @@ class _Layer:
         # GDAL may warn about every feature. Its first complaint is enough.
         if complaints := [warning for warning in caught if warning.category is RuntimeWarning]:
             log.warning("%s: %s", self.name, redact(str(complaints[0].message)))
+
+
+def _check_length(shapefile: str) -> None:
+    """GDAL reads the features past a truncated Shapefile's end as having no geometry."""
+    with open(shapefile, "rb") as file:
+        declared = 2 * int.from_bytes(file.read(28)[24:], "big")
+    if os.path.getsize(shapefile) < declared:
+        raise DataError(f"{shapefile} is truncated: it has {os.path.getsize(shapefile)} of its {declared} bytes")
 
 
 def _parse_crs(text: str | None) -> CRS | None:
