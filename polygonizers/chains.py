@@ -1,32 +1,35 @@
-"""A base for methods that move the nodes of all borders, and then thin them out."""
+"""The base of `simple`, `acm` and `asm`: move the nodes of all borders, and then thin them out."""
 
 from abc import abstractmethod
 
 import numpy as np
 
 from .cracks import STEP_X, STEP_Y, Cracks, find_cracks
-from .jit import jit
 from .maps import Maps
-from .method import Method, Outline, Rings
+from .method import Method, Outline, Rings, make_outlines
+from .simplify import simplify_ring
+
+MIN_PIXELS = 10
 
 
 class ChainMethod(Method):
-    """Borders are cut at junctions and corners into chains, which both neighbours simplify alike."""
+    """The borders of `regions` are a graph. It is cut at junctions and corners into chains, which are simplified."""
 
     def __init__(self, threshold: float = 0.5, tolerance: float = 1.0) -> None:
         super().__init__(threshold)
-        self.tolerance = tolerance
+        self.tolerance = float(tolerance)
 
     @abstractmethod
-    def move(self, maps: Maps, nodes: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return new places for the nodes of a window, and which of them are corners that must stay.
+    def move(self, maps: Maps, nodes: np.ndarray, edges: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return new places for the nodes of a window that are `free`, and which nodes are corners.
 
-        `nodes` are n×2 float64 (x, y), at first the pixel corners along the borders of `regions`; the centre of
-        pixel (0, 0) is (0.5, 0.5). `edges` are m×2 indices into them, each border once.
+        `nodes` are n×2 (x, y), on the interior's contour where the border follows it; the centre of pixel (0, 0) is
+        (0.5, 0.5). `edges` are m×2 indices into them, each border once.
         """
 
     def measure(self, maps: Maps, labels: np.ndarray, cracks: Cracks) -> np.ndarray:
-        values = np.zeros((len(cracks), 3), np.float32)
+        """For each crack: its node's move, whether that is a corner, whether it is fixed, and the contour's place."""
+        values = np.zeros((len(cracks), 6), np.float32)
         borders = find_cracks(labels)  # With those in the margin, which pull on the others.
         borders = borders[borders.inside > borders.outside]
         if not len(borders):
@@ -35,56 +38,56 @@ class ChainMethod(Method):
         starts = borders.y * stride + borders.x
         ends = starts + (STEP_Y * stride + STEP_X)[borders.heading]
         places, edges, degree = np.unique(np.c_[starts, ends], return_inverse=True, return_counts=True)
-        nodes = np.c_[places % stride, places // stride].astype(np.float64)
-        moved, is_corner = self.move(maps, nodes.copy(), edges.reshape(-1, 2))
+        y, x = np.divmod(places, stride)
+        nodes, edges = np.c_[x, y], edges.reshape(-1, 2)
+        # Where the data ends, so does the building.
+        free = maps.valid[y, x] & maps.valid[y - 1, x] & maps.valid[y, x - 1] & maps.valid[y - 1, x - 1]
+
+        # A node starts halfway between the places where the contour crosses its edges.
+        half, aside = _steps(borders) / 2, np.nan_to_num(self._contour(maps, borders))
+        total = np.column_stack([np.bincount(edges.T.ravel(), move) for move in np.r_[aside + half, aside - half].T])
+        moved, is_corner = self.move(maps, nodes + _snap(total * (free / degree)[:, None]), edges, free)
+
         wanted = cracks.y * stride + cracks.x
         node = np.searchsorted(places, wanted).clip(max=len(places) - 1)
         found = places[node] == wanted
-        values[found] = np.c_[moved - nodes, is_corner | (degree > 2)][node[found]]
+        flags = (is_corner & free) | (degree > 2), ~free | (degree > 2)
+        values[found, :4] = np.column_stack([_snap(moved - nodes), *flags])[node[found]]
+        values[:, 4:] = _steps(cracks) / 2 + self._contour(maps, cracks)
+        values[cracks.outside != 0, 4:] = np.nan
         return values
 
     def fit(self, rings: Rings) -> list[Outline]:
-        cracks = rings.cracks
-        points = np.c_[cracks.x, cracks.y] + cracks.values[:, :2].astype(np.float64)
-        pinned = cracks.values[:, 2] > 0
-        outlines = []
-        for ring, start, end, bottom in zip(rings.ids, rings.starts, rings.starts[1:], rings.bottoms, strict=False):
-            kept = _simplify(points[start:end], pinned[start:end], self.tolerance)
-            outlines.append(Outline(ring, points[start:end][kept], bottom))
-        return outlines
+        if not len(rings.ids):
+            return []
+        values, places = rings.cracks.values, rings.cracks.x + 1j * rings.cracks.y
+        points, contour = (places + (values[:, k] + 1j * values[:, k + 1]) for k in (0, 4))
+        # The length term pulls walls inward, so the outer ones are put back on the contour.
+        columns = points, np.where(np.isnan(contour), points, contour), values[:, 2] > 0, values[:, 3] > 0
+        spans = map(slice, rings.starts[:-1].tolist(), rings.starts[1:].tolist())
+        corners = [simplify_ring(*(column[span] for column in columns), self.tolerance) for span in spans]
+        xy = _snap(np.concatenate(corners).view(np.float64).reshape(-1, 2))
+        return make_outlines(rings.ids, xy, np.cumsum([0, *map(len, corners)]), rings.bottoms)
+
+    def keeps(self, area: np.ndarray, score: np.ndarray) -> np.ndarray:
+        large = area > MIN_PIXELS * abs(np.linalg.det(self.ground))
+        return super().keeps(area, score) & large & (score > self.threshold)
+
+    def _contour(self, maps: Maps, cracks: Cracks) -> np.ndarray:
+        """Return where the contour passes between the two pixels beside each crack, from its middle, or else NaN."""
+        x, y = cracks.x + np.minimum(STEP_X, 0)[cracks.heading], cracks.y + np.minimum(STEP_Y, 0)[cracks.heading]
+        across = np.abs(_steps(cracks)[:, ::-1])
+        before, after = (y - across[:, 1], x - across[:, 0]), (y, x)
+        low, high = maps.interior[before], maps.interior[after]
+        crossed = ((low > self.threshold) != (high > self.threshold)) & maps.valid[before] & maps.valid[after]
+        share = np.divide(self.threshold - low, high - low, out=np.full(len(cracks), np.nan), where=crossed)
+        return (share - 0.5)[:, None] * across
 
 
-@jit
-def _simplify(points: np.ndarray, pinned: np.ndarray, tolerance: float) -> np.ndarray:
-    """Douglas and Peucker's rule between the pinned points of a ring, with one result for both directions."""
-    count = len(points)
-    kept = pinned.copy()
-    if not kept.any():  # The point farthest from any other is a corner.
-        kept[_farthest(points, 0, count)[0]] = True
-    pins = np.flatnonzero(kept)
-    spans = [(pins[i], pins[i + 1] if i + 1 < len(pins) else pins[0] + count) for i in range(len(pins))]
-    while spans:
-        first, last = spans.pop()
-        middle, distance = _farthest(points, first, last)
-        if distance > tolerance:
-            kept[middle % count] = True
-            spans.append((first, middle))
-            spans.append((middle, last))
-    return kept
+def _steps(cracks: Cracks) -> np.ndarray:
+    return np.c_[STEP_X, STEP_Y][cracks.heading]
 
 
-@jit
-def _farthest(points: np.ndarray, first: int, last: int) -> tuple[int, float]:
-    count = len(points)
-    a = points[first % count, 0], points[first % count, 1]
-    b = points[last % count, 0], points[last % count, 1]
-    (x0, y0), (x1, y1) = (a, b) if a < b else (b, a)
-    dx, dy = x1 - x0, y1 - y0
-    best, best_rank = first, (0.0, 0.0, 0.0)
-    for i in range(first + 1, last):
-        x, y = points[i % count, 0] - x0, points[i % count, 1] - y0
-        along = min(max((x * dx + y * dy) / max(dx * dx + dy * dy, 1e-12), 0.0), 1.0)
-        rank = np.hypot(x - along * dx, y - along * dy), x, y
-        if rank > best_rank:
-            best, best_rank = i, rank
-    return best, best_rank[0]
+def _snap(values: np.ndarray) -> np.ndarray:
+    """Round to 1/1024 px, so that moving an outline by whole pixels is exact."""
+    return np.round(values * 1024) / 1024
