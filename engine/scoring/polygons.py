@@ -1,0 +1,96 @@
+"""Two vector files in, polygon scores and a layer of the differences out."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from affine import Affine
+
+from imagery import DataError, Grid, VectorWriter, open_raster
+from polygonizers import PolygonTally, compare_layers
+from polygonizers.metrics import MIN_AREA
+
+from .layers import Layer, from_pixels, local_crs, scored_ground
+from .options import Options
+
+log = logging.getLogger(__name__)
+
+PIXEL_SIZE = 0.25
+"""Without a grid, the metres that stand for a pixel in the smallest scored area and in the pieces of an outline."""
+CHANGE_FIELDS = {"status": str, "iou": float, "truth_fid": int, "pred_fid": int}
+
+
+def score_layers(truth_path: str, prediction_path: str, options: Options) -> dict[str, Any]:
+    options.refuse("class_field", "ignore", reason="is for rasters. To score one class of polygons, use --truth-where.")
+    if options.changes:
+        _refuse_overwriting(Path(options.changes), truth_path, prediction_path, options.area)
+    truth = Layer.read(truth_path, options.truth_layer, options.truth_where)
+    predicted = _read_prediction(prediction_path, options)
+    grid, unit, pixel = _frame(truth, predicted, options)
+    ground = scored_ground(grid, options, shapely.box(0, 0, grid.width, grid.height) if options.grid else None)
+    truth.move_to(grid)
+    predicted.move_to(grid)
+    if ground is not None:
+        truth.check_meets(ground, "the ground that is scored")
+
+    tally = PolygonTally()
+    crs = truth.crs or predicted.crs or grid.crs
+    true_fids, predicted_fids = np.append(truth.fids, -1), np.append(predicted.fids, -1)
+    with VectorWriter(options.changes, crs, CHANGE_FIELDS) if options.changes else nullcontext() as writer:
+        for block in compare_layers(truth.wkb, predicted.wkb, ground, predicted.values):
+            tally += block.tally
+            if writer:
+                columns = block.status, block.iou, true_fids[block.true_index], predicted_fids[block.predicted_index]
+                writer.write(from_pixels(block.polygons, grid, crs), dict(zip(CHANGE_FIELDS, columns, strict=True)))
+
+    _explain_nothing(tally, truth, predicted, f"{MIN_AREA * pixel**2:g} {unit}²")
+    scores = tally.scores()
+    polis = None if scores["polis"] is None else scores["polis"] * pixel
+    return {**scores, "polis": polis, "overlap": tally.overlap * pixel**2, "unit": unit}
+
+
+def _read_prediction(path: str, options: Options) -> Layer:
+    source = path, options.prediction_layer, options.prediction_where
+    try:
+        layer = Layer.read(*source, options.score_field or "score")
+    except DataError:
+        if options.score_field:
+            raise
+        return Layer.read(*source)
+    try:
+        layer.values = np.nan_to_num(np.asarray(layer.values, np.float64), nan=-np.inf)
+    except (TypeError, ValueError):
+        raise DataError(f"{layer.name}: the field {options.score_field or 'score'!r} must hold numbers") from None
+    return layer
+
+
+def _frame(truth: Layer, predicted: Layer, options: Options) -> tuple[Grid, str, float]:
+    """Return the pixels to score in, the unit to report in, and a pixel's side in that unit."""
+    if options.grid:
+        options.refuse("pixel_size", reason="can't be given with --grid, which has its own")
+        return open_raster(options.grid).grid, "px", 1.0
+    if options.pixel_size is not None and not 0 < options.pixel_size < np.inf:
+        raise ValueError(f"--pixel-size must be above 0, not {options.pixel_size}")
+    crs = local_crs(truth, predicted)
+    pixel = options.pixel_size or (PIXEL_SIZE if crs else 1.0)
+    if crs:
+        # A layer that names no CRS is taken to be in the other's.
+        truth.crs, predicted.crs = truth.crs or predicted.crs, predicted.crs or truth.crs
+    return Grid(0, 0, crs, Affine.scale(pixel, -pixel)), "m" if crs else "units", pixel
+
+
+def _refuse_overwriting(output: Path, *inputs: Any) -> None:
+    for path in inputs:
+        if path and output.exists() and Path(path).exists() and output.samefile(path):
+            raise ValueError(f"--changes would overwrite the input {path}")
+
+
+def _explain_nothing(tally: PolygonTally, truth: Layer, predicted: Layer, smallest: str) -> None:
+    for layer, count in ((truth, tally.true), (predicted, tally.predicted)):
+        if not count:
+            log.warning("%s has no polygon of %s or more on the scored ground", layer.name, smallest)
+    if tally.true and tally.predicted and not tally.common_area:
+        log.warning("%s and %s cover no common ground. Check that each has the right CRS.", truth.name, predicted.name)
