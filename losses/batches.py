@@ -42,6 +42,14 @@ def planes(batch: Batch, key: str, at_least: int = 1) -> tuple[Tensor, ...]:
     return shared(batch, key, lambda: batch[key].unbind(1))
 
 
+def sigmoid_planes(pred: Batch, at_least: int = 1) -> tuple[Tensor, ...]:
+    """The planes of `seg`. Made anew from logits, they have float32's precision and one way back for gradients."""
+    if "seg_logits" not in pred:
+        return planes(pred, "seg", at_least)
+    logits = planes(pred, "seg_logits", at_least)
+    return shared(pred, "sigmoid", lambda: tuple(plane.sigmoid() for plane in logits))
+
+
 def class_indices(gt: Batch) -> Tensor:
     if "mask" not in gt:
         raise ValueError(f"The loss needs 'mask', but the batch has only {list(gt)}")
@@ -55,17 +63,23 @@ def valid_pixels(gt: Batch, like: Tensor) -> Tensor:
     return class_indices(gt) != IGNORE if "mask" in gt else torch.ones_like(like, dtype=torch.bool)
 
 
+def validity(gt: Batch, like: Tensor) -> Tensor:
+    """1 on the pixels that count, and 0 elsewhere."""
+    return (gt["valid"].reshape(like.shape) if "valid" in gt else valid_pixels(gt, like)).to(like.dtype)
+
+
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     """0 where nothing has weight."""
     return total(values * weights) / total(weights).clamp_min(TINY)
 
 
 def valid_mean(values: Tensor, gt: Batch) -> Tensor:
-    return weighted_mean(values, valid_pixels(gt, values).to(values.dtype))
+    return weighted_mean(values, validity(gt, values))
 
 
 def per_sample(values: Tensor) -> Tensor:
-    return values.sum((1, 2))
+    """Rows first: they are short enough to be summed in registers, and many enough to share among all cores."""
+    return values.sum(2).sum(1)
 
 
 def total(values: Tensor) -> Tensor:

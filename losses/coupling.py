@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .base import Loss
-from .batches import Batch, planes, shared, valid_mean
+from .batches import Batch, in_float32, shared, sigmoid_planes, valid_mean
 from .crossfield import misalignment
 from .stencils import scharr
 
@@ -21,7 +21,7 @@ def _gradient(seg: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def seg_gradient(pred: Batch, channel: int) -> tuple[Tensor, Tensor, Tensor]:
     """The row component, column component and length of one channel's spatial gradient."""
-    seg = planes(pred, "seg", channel + 1)[channel]
+    seg = sigmoid_planes(pred, channel + 1)[channel]
     if "seg_grads" in pred:
         return pred["seg_grads"][:, channel, 0], pred["seg_grads"][:, channel, 1], pred["seg_grad_norm"][:, channel]
     return shared(pred, f"gradient of {channel}", lambda: _gradient(seg))
@@ -39,7 +39,7 @@ class ComputeSegGrads:
         self.device = device
 
     def __call__(self, pred_batch: Batch, gt_batch: Batch) -> tuple[Batch, Batch]:
-        row, column, length = _gradient(pred_batch["seg"].to(torch.promote_types(pred_batch["seg"].dtype, torch.float)))
+        row, column, length = _gradient(in_float32(pred_batch["seg"]))
         gradients = torch.stack([row, column], dim=2)
         pred_batch["seg_grads"] = gradients
         pred_batch["seg_grad_norm"] = length
@@ -69,7 +69,8 @@ class SegEdgeInteriorLoss(Loss):
     fusable = True
 
     def compute(self, pred_batch: Batch, gt_batch: Batch) -> Tensor:
-        interior, edge = planes(pred_batch, "seg", 2)[:2]
+        interior, edge = sigmoid_planes(pred_batch, 2)[:2]
         length = seg_gradient(pred_batch, 0)[2]
-        outside_or_boundary = (1 + torch.maximum((math.pi * interior).cos(), -(math.pi * length).cos())) * 0.5
+        # max((1 + cos(π·interior)) / 2, (1 − cos(π·length)) / 2), with one cosine, as it falls from 0 to π.
+        outside_or_boundary = (1 + (math.pi * torch.minimum(interior, (1 - length).abs())).cos()) * 0.5
         return valid_mean((edge - length).abs() * outside_or_boundary, gt_batch)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .base import Loss
-from .batches import Batch, planes, total, valid_mean, valid_pixels
+from .batches import Batch, planes, total, valid_mean, validity
 from .stencils import laplacian
 
 
@@ -29,7 +29,7 @@ class _AlignmentLoss(Loss):
     def _mean(self, errors: Tensor, edge: Tensor, gt: Batch) -> Tensor:
         if not self.over_edges:
             return valid_mean(errors * edge, gt)
-        edge = edge * valid_pixels(gt, edge)
+        edge = edge * validity(gt, edge)
         return total(errors * edge) / total(edge).clamp_min(1)
 
 

@@ -1,5 +1,6 @@
 """`torch.compile` for a function of a prediction and a batch, with few graphs and a way back to eager."""
 
+import functools
 import importlib.util
 import logging
 import os
@@ -9,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from .batches import Batch
 
 log = logging.getLogger(__name__)
 
-OPTIONS: dict[str, Any] = {}
+OPTIONS: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}  # Fused multiply-add.
 
 
 def can_compile(device: str | torch.device = "cpu") -> bool:
@@ -36,8 +38,9 @@ class Fused:
         if self.failed:
             return function(pred, gt, *arguments)
         try:
-            compiled = torch.compile(function, fullgraph=True, options=OPTIONS)
-            return compiled(_uniform(pred), _uniform(gt), *arguments)
+            # Store nothing for the backward pass: working a plane out again is quicker than writing and reading it.
+            with torch._functorch.config.patch(activation_memory_budget=0.0):
+                return _compiled(function)(_uniform(pred), _uniform(gt), *arguments)
         except Exception as error:
             result = function(pred, gt, *arguments)  # If the fault is in the input, this raises its plain error.
             log.warning("The loss runs uncompiled, and so more slowly: %s", str(error).strip().partition("\n")[0])
@@ -45,13 +48,17 @@ class Fused:
             return result
 
 
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, options=OPTIONS)
+
+
 def _uniform(batch: Batch) -> Batch:
     """One memory layout and an open batch size, so that one graph serves channels-last input and short batches."""
-    uniform = {
-        key: value.contiguous() if isinstance(value, Tensor) and key != "image" else value
-        for key, value in batch.items()
-    }
-    for value in uniform.values():
-        if isinstance(value, Tensor) and value.ndim:
-            torch._dynamo.maybe_mark_dynamic(value, 0)
+    uniform = dict(batch)
+    for key, value in batch.items():
+        if isinstance(value, Tensor) and value.ndim and key != "image":
+            # Compiled code would read booleans one by one.
+            uniform[key] = (value.float() if key == "valid" else value).contiguous()
+            torch._dynamo.maybe_mark_dynamic(uniform[key], 0)
     return uniform

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .base import Loss
-from .batches import TINY, Batch, class_indices, per_sample, planes, total, valid_pixels, weighted_mean
+from .batches import TINY, Batch, class_indices, per_sample, planes, total, validity, weighted_mean
 from .mixup import target_key
 
 Selector = int | slice | Sequence[int] | Sequence[bool]
@@ -86,7 +86,7 @@ class SegLoss(Loss):
         mask_only = "gt_polygons_image" not in gt and "crossfield" not in pred and not self.targets
         exclusive = self.n_classes > 2 or (mask_only and len(outputs) > 1)
         channels = (self._classes if exclusive else self._independent)(outputs, from_logits, gt)
-        valid = valid_pixels(gt, outputs[0]).to(outputs[0].dtype)
+        valid = validity(gt, outputs[0])
 
         cross_entropy = sum((channel.cross_entropy for channel in channels[1:]), channels[0].cross_entropy)
         loss = self.bce_coef / (1 if exclusive else len(channels)) * weighted_mean(cross_entropy, valid)
@@ -106,11 +106,7 @@ class SegLoss(Loss):
         channels = []
         for output, index, positives in zip(outputs, selected, self._pos_weights(len(selected)), strict=True):
             truth = truths[index].to(output.dtype)
-            if from_logits:
-                probability, log_yes = output.sigmoid(), torch.nn.functional.logsigmoid(output)
-                log_no = log_yes - output
-            else:
-                probability, log_yes, log_no = output, _log(output), _log(1 - output)
+            probability, log_yes, log_no = _bernoulli(output, from_logits)
             target = self._smoothed(truth, 2)
             cross_entropy = (target - 1) * log_no - positives * target * log_yes
             channels.append(_Channel(probability, truth, _weighted(cross_entropy, gt, index)))
@@ -184,6 +180,16 @@ def _as_indices(selector: Selector) -> list[int] | slice:
 
 def _log(probability: Tensor) -> Tensor:
     return (probability + TINY).log()
+
+
+def _bernoulli(output: Tensor, from_logits: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """p, log p and log(1 − p)."""
+    if not from_logits:
+        return output, _log(output), _log(1 - output)
+    # The likelier side's logarithm is always accurate, and the other differs from it by the logit.
+    probability, yes = output.sigmoid(), output > 0
+    log_likelier = probability.where(yes, 1 - probability).log()
+    return probability, log_likelier + output.where(~yes, 0), log_likelier - output.where(yes, 0)
 
 
 def _weighted(cross_entropy: Tensor, gt: Batch, channel: int) -> Tensor:

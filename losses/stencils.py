@@ -9,44 +9,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ROWS, COLUMNS = -2, -1
 REPLICATE, ZERO, NEGATE = 1, 0, -1  # What lies beyond the border, as a multiple of the border.
 
 
-def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
-    for axis, factor in ((COLUMNS, columns), (ROWS, rows)):
-        before, after = x.narrow(axis, 0, 1), x.narrow(axis, x.shape[axis] - 1, 1)
-        x = torch.cat([before * factor, x, after * factor], axis)
-    return x
+def _neighbourhood(x: Tensor, beyond_rows: int, beyond_columns: int) -> list[list[Tensor]]:
+    """The nine shifted copies of `x`, in reading order.
+
+    Columns are padded in memory, so that vector loads need no mask. Rows are only indexed, which compiles to nothing.
+    """
+    height, width = x.shape[-2:]
+    padded = torch.cat([x[..., :1] * beyond_columns, x, x[..., -1:] * beyond_columns], -1)
+
+    def shifted(step: int) -> Tensor:
+        wanted = torch.arange(step, height + step, device=x.device)
+        rows = wanted.clamp(0, height - 1)
+        moved = padded.index_select(-2, rows)
+        return moved if beyond_rows == REPLICATE else moved * torch.where(rows == wanted, 1.0, beyond_rows)[:, None]
+
+    return [[row[..., start : start + width] for start in range(3)] for row in (shifted(-1), padded, shifted(1))]
 
 
-def _neighbours(padded: Tensor, axis: int) -> list[Tensor]:
-    return [padded.narrow(axis, start, padded.shape[axis] - 2) for start in range(3)]
+def _scharr_sum(first: Tensor, middle: Tensor, last: Tensor) -> Tensor:
+    return (first + last) * (47 / 256) + middle * (162 / 256)
 
 
-def _derivative(padded: Tensor, along: int, across: int) -> Tensor:
-    # Slicing before any arithmetic leaves no intermediate plane for the compiler to store.
-    lines = [_neighbours(line, along) for line in _neighbours(padded, across)]
-    left, middle, right = (following - previous for previous, _, following in lines)
-    return (left + right) * (47 / 256) + middle * (162 / 256)
+def _down(around: list[list[Tensor]]) -> Tensor:
+    return _scharr_sum(*(below - above for above, below in zip(around[0], around[2], strict=True)))
+
+
+def _across(around: list[list[Tensor]]) -> Tensor:
+    return _scharr_sum(*(right - left for left, _, right in around))
 
 
 class _Scharr(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        padded = _padded(x, REPLICATE, REPLICATE)
-        return _derivative(padded, ROWS, COLUMNS), _derivative(padded, COLUMNS, ROWS)
+        around = _neighbourhood(x, REPLICATE, REPLICATE)
+        return _down(around), _across(around)
 
     @staticmethod
-    def backward(ctx: Any, by_row: Tensor, by_column: Tensor) -> Tensor:
-        down = _derivative(_padded(by_row, NEGATE, REPLICATE), ROWS, COLUMNS)
-        right = _derivative(_padded(by_column, REPLICATE, NEGATE), COLUMNS, ROWS)
-        return -(down + right)
+    def backward(ctx: Any, down: Tensor, across: Tensor) -> Tensor:
+        return -(_down(_neighbourhood(down, NEGATE, REPLICATE)) + _across(_neighbourhood(across, REPLICATE, NEGATE)))
 
 
 def _laplacian(x: Tensor) -> Tensor:
-    rows = _neighbours(_padded(x, ZERO, ZERO), ROWS)
-    (a, b, c), (d, centre, e), (f, g, h) = (_neighbours(row, COLUMNS) for row in rows)
+    (a, b, c), (d, centre, e), (f, g, h) = _neighbourhood(x, ZERO, ZERO)
     return ((a + c + f + h) * 0.5 + (b + d + e + g) - centre * 6) * (1 / 12)
 
 

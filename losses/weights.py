@@ -6,7 +6,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .batches import Batch, planes, valid_pixels
+from .batches import Batch, planes, validity
 
 RAREST = 1e-3  # A share below this is weighted as if it were this.
 
@@ -38,8 +38,8 @@ class ComputeSegLossWeights:
 
     def __call__(self, pred_batch: Batch, gt_batch: Batch) -> tuple[Batch, Batch]:
         first = planes(gt_batch, "gt_polygons_image")[0]
-        truth, valid = gt_batch["gt_polygons_image"], valid_pixels(gt_batch, first).unsqueeze(1).float()
-        share = (truth * valid).sum((2, 3), keepdim=True) / valid.sum((2, 3), keepdim=True).clamp_min(1)
+        truth, valid = gt_batch["gt_polygons_image"], validity(gt_batch, first).unsqueeze(1)
+        share = ((truth * valid).sum(3).sum(2) / valid.sum(3).sum(2).clamp_min(1))[..., None, None]
         weights = (
             truth * share.clamp_min(RAREST).reciprocal() + (1 - truth) * (1 - share).clamp_min(RAREST).reciprocal()
         )
