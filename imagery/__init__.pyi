@@ -18,14 +18,14 @@ from .sources import Source as Source
 from .sources import find_rasters as find_rasters
 from .vector_writer import VectorWriter as VectorWriter
 from .vectors import Vectors as Vectors
-from .vectors import is_vector_file as is_vector_file
+from .vector_file import is_vector_file as is_vector_file
 from .vectors import read_vectors as read_vectors
 from .mosaic import Mosaic as Mosaic
 from .mosaic import group_sheets as group_sheets
 from .raster_writer import RasterWriter as RasterWriter
 from .tiling import Blender as Blender
 from .tiling import Tiling as Tiling
-from .vectors import read_features as read_features
+from .vector_file import read_features as read_features
 from .class_folders import ClassFolders as ClassFolders
 from .picture_transforms import PictureTransform as PictureTransform
 from .pictures import read_picture as read_picture

@@ -1,7 +1,6 @@
 """Pictures for classification, in one folder a class."""
 
 import copy
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from .errors import DataError
+from .fingerprints import fingerprint
 from .paths import existing_path, is_hidden
 from .picture_transforms import PictureTransform
 from .pictures import measure_pictures, read_picture
@@ -131,8 +131,7 @@ class ClassFolders(Dataset[dict[str, Tensor]]):
 
     def fingerprint(self) -> str:
         files = [file for source in self.sources for file in source.files]
-        listing = [(os.path.relpath(file, self.root_dir), file.stat().st_size) for file in files]
-        return hashlib.sha256(repr(listing).encode()).hexdigest()
+        return fingerprint(files, (self.class_names, self.labels.tolist(), self.size, self.bands))
 
     def _subset(self, chosen: np.ndarray) -> Self:
         subset = copy.copy(self)

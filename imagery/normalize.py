@@ -19,4 +19,4 @@ class Normalize(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(-1, 1, 1), persistent=False)
 
     def forward(self, image: Tensor) -> Tensor:
-        return ((image - self.mean) / self.std).nan_to_num(0.0)
+        return (image - self.mean).div_(self.std).nan_to_num_(0.0)

@@ -2,36 +2,20 @@
 
 import logging
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-import pyogrio
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
-from .archives import members
-from .errors import DataError, redact
+from .errors import DataError
 from .ground import Bounds, needs_reprojection, reproject_outline, transform_points
-from .paths import check_for_pyogrio, existing_path, is_hidden, suffix_of
+from .vector_file import VectorFile
 
 log = logging.getLogger(__name__)
 
-GEOJSON_SUFFIXES = (".geojson", ".json")
-VECTOR_SUFFIXES = (*GEOJSON_SUFFIXES, ".gpkg", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb", ".zip")
-
-
-@dataclass(frozen=True)
-class Features:
-    """A layer as it is stored: WKB (None where there is no geometry), feature ids and attribute columns."""
-
-    wkb: np.ndarray
-    fids: np.ndarray
-    crs: CRS | None
-    columns: dict[str, np.ndarray]
+# Past this many features, only those near the bounds are read, and the layer's extent comes from its header.
+FEATURES_READ_WHOLE = 250_000
 
 
 @dataclass(frozen=True)
@@ -51,17 +35,6 @@ class Vectors:
         return len(self.polygons)
 
 
-def is_vector_file(path: object) -> bool:
-    return isinstance(path, str | os.PathLike) and suffix_of(path) in VECTOR_SUFFIXES
-
-
-def read_features(
-    path: str | os.PathLike[str], layer: str | None = None, where: str | None = None, fields: Sequence[str] = ()
-) -> Features:
-    """A layer's features, neither repaired nor reprojected."""
-    return _Layer(path, layer).read(where, fields)
-
-
 def read_vectors(
     path: str | os.PathLike[str],
     crs: CRS | str | None = None,
@@ -71,125 +44,38 @@ def read_vectors(
     bounds: Bounds | None = None,
 ) -> Vectors:
     """Read a layer's polygons in `crs`: those that the SQL condition `where` selects and that touch `bounds`."""
-    source = _Layer(path, layer)
+    file = VectorFile(path, layer)
     target = CRS.from_user_input(crs) if crs else None
-    extent, box = source.survey(bounds, target) if where or bounds else (None, None)
-    features = source.read(where, [field] if field else [], box)
-    with np.errstate(invalid="ignore"):
-        shapes = shapely.from_wkb(features.wkb, on_invalid="fix")
-    own = _trusted_crs(source.name, features.crs, target, extent or _extent_of(shapes))
-    shapes = _reprojected(source.name, shapes, own, target)
-    extent = _extent_of(reproject_outline(shapely.box(*extent), own, target) if extent else shapes)
+    if (bounds or where) and not file.is_geojson and file.info["features"] > FEATURES_READ_WHOLE:
+        own = trusted_crs(file.name, file.info["crs"], target, file.info["total_bounds"])
+        extent = _extent_of(reproject_outline(shapely.box(*file.info["total_bounds"]), own, target))
+        near = reproject_outline(shapely.box(*bounds), target, own) if bounds else shapely.Polygon()
+        features = file.read(where, [field] if field else [], box=_extent_of(near.buffer(near.length / 100)))
+        shapes = _reprojected(file.name, _shapes(features.wkb), own, target)
+    else:
+        features = file.read(where, [field] if field else [])
+        everything = _shapes(file.read().wkb if where else features.wkb)
+        own = trusted_crs(file.name, features.crs, target, _extent_of(everything))
+        everything = _reprojected(file.name, everything, own, target)
+        extent = _extent_of(everything)
+        shapes = _reprojected(file.name, _shapes(features.wkb), own, target) if where else everything
 
     polygons, owners, repaired = _valid_polygons(shapes)
     skipped = len(shapes) - len(np.unique(owners))
     if not len(polygons):
         kinds = sorted({shape.geom_type for shape in shapes if shape and "Polygon" not in shape.geom_type})
         if kinds:
-            raise DataError(f"{source.name} holds no polygons, only {', '.join(kinds)}. Buffer or close them first.")
+            raise DataError(f"{file.name} holds no polygons, only {', '.join(kinds)}. Buffer or close them first.")
     if repaired or skipped:
-        log.warning("%s: repaired %d invalid features, and skipped %d with no polygon", source.name, repaired, skipped)
+        log.warning("%s: repaired %d invalid features, and skipped %d with no polygon", file.name, repaired, skipped)
     if bounds:
-        near = shapely.intersects(polygons, shapely.box(*bounds))
-        polygons, owners = polygons[near], owners[near]
+        wanted = shapely.intersects(polygons, shapely.box(*bounds))
+        polygons, owners = polygons[wanted], owners[wanted]
     values = features.columns[field][owners] if field else None
     return Vectors(polygons, values, owners, target or own, repaired, skipped, extent)
 
 
-class _Layer:
-    def __init__(self, path: str | os.PathLike[str], layer: str | None) -> None:
-        self.path = existing_path(path)
-        check_for_pyogrio(self.path)
-        self.name = redact(self.path)
-        self.layer = layer
-        # GeoJSON has one layer, and GDAL parses the whole file each time it is opened.
-        if layer is not None or suffix_of(self.path) not in GEOJSON_SUFFIXES:
-            self.path, self.layer = self._choose(layer)
-
-    def _choose(self, wanted: str | None) -> tuple[str, str]:
-        paths = [self.path]
-        if suffix_of(self.path) == ".zip" and os.path.isfile(self.path):
-            # GDAL alone finds nothing in a zipped folder. A .json beside a map is usually its metadata.
-            inside = [path for path in members(self.path) if is_vector_file(path) and not is_hidden(path)]
-            paths = [path for path in inside if suffix_of(path) != ".json"] or inside or paths
-        elif suffix_of(self.path) == ".shp" and os.path.isfile(self.path):
-            _check_length(self.path)
-        with self._reading():
-            # Tables without geometry, such as QGIS's styles, are not candidates.
-            layers = [(path, name) for path in paths for name, geometry in pyogrio.list_layers(path) if geometry]
-        chosen = [(path, name) for path, name in layers if wanted is None or name.casefold() == str(wanted).casefold()]
-        if len(chosen) == 1:
-            return chosen[0]
-        if not layers:
-            raise DataError(f"{self.name} has no layer with geometries")
-        problem = f"{len(layers)} layers" if wanted is None or chosen else f"no layer {wanted!r}"
-        raise DataError(f"{self.name} has {problem}. Set `layer` to one of: {', '.join(name for _, name in layers)}")
-
-    def survey(self, bounds: Bounds | None, crs: CRS | None) -> tuple[Bounds | None, Bounds | None]:
-        """In the layer's own CRS: its extent, and a box around `bounds` for its spatial index."""
-        with self._reading():
-            info = pyogrio.read_info(self.path, layer=self.layer, force_total_bounds=True)
-        extent = info["total_bounds"] if info["features"] else None
-        if not bounds:
-            return extent, None
-        own = _trusted_crs(self.name, _parse_crs(info["crs"]), crs, extent, quiet=True)
-        outline = reproject_outline(shapely.box(*bounds), crs, own)
-        return extent, _extent_of(outline.buffer(outline.length / 100))
-
-    def read(self, where: str | None, fields: Sequence[str], box: Bounds | None = None) -> Features:
-        # With some drivers, `where` sees only the columns that are read. A field's letter case may differ too.
-        columns = None if where or fields else []
-        with self._reading():
-            try:
-                meta, fids, wkb, values = pyogrio.raw.read(
-                    self.path, self.layer, columns=columns, where=where, bbox=box, force_2d=True, return_fids=True
-                )
-            except (ValueError, DataLayerError):
-                if not where:
-                    raise
-                known = ", ".join(pyogrio.read_info(self.path, layer=self.layer)["fields"])
-                raise DataError(f"`where` is not valid SQL for {self.name}: {where}. Its fields are: {known}") from None
-        if wkb is None:
-            raise DataError(f"{self.name} has no layer with geometries")
-        found = dict(zip(meta["fields"], values, strict=True))
-        # Shapefile writers often put field names in capitals.
-        found = {name.casefold(): column for name, column in found.items()} | found
-        chosen = {}
-        for field in fields:
-            chosen[field] = found.get(field, found.get(field.casefold(), np.empty(0, object)))
-            if len(chosen[field]) != len(wkb):
-                raise DataError(f"{self.name} has no field {field!r}. Its fields are: {', '.join(meta['fields'])}")
-        return Features(wkb, fids, _parse_crs(meta["crs"]), chosen)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                yield
-        except (DataSourceError, DataLayerError, UnicodeDecodeError) as error:
-            raise DataError(f"{self.name} can't be read as vectors: {error}") from None
-        # GDAL may warn about every feature. Its first complaint is enough.
-        if complaints := [warning for warning in caught if warning.category is RuntimeWarning]:
-            log.warning("%s: %s", self.name, redact(str(complaints[0].message)))
-
-
-def _check_length(shapefile: str) -> None:
-    """GDAL reads the features past a truncated Shapefile's end as having no geometry."""
-    with open(shapefile, "rb") as file:
-        declared = 2 * int.from_bytes(file.read(28)[24:], "big")
-    if os.path.getsize(shapefile) < declared:
-        raise DataError(f"{shapefile} is truncated: it has {os.path.getsize(shapefile)} of its {declared} bytes")
-
-
-def _parse_crs(text: str | None) -> CRS | None:
-    # A GeoPackage has placeholders for "no CRS".
-    return CRS.from_user_input(text) if text and '["Undefined ' not in text[:30] else None
-
-
-def _trusted_crs(
-    name: str, own: CRS | None, target: CRS | None, extent: Bounds | None, quiet: bool = False
-) -> CRS | None:
+def trusted_crs(name: str, own: CRS | None, target: CRS | None, extent: Bounds | None) -> CRS | None:
     """The layer's CRS, or None where its coordinates must be taken as they are."""
     if extent is None:
         return own
@@ -203,9 +89,14 @@ def _trusted_crs(
             f"{name} names no CRS that fits its coordinates, which {looks}, so they can't be brought into {target}. "
             "Restore its .prj file, or assign its CRS (ogr2ogr -a_srs)."
         )
-    if target is not None and not quiet:
+    if target is not None:
         log.warning("%s names no CRS that fits its coordinates. They are taken to be in %s.", name, target)
     return None
+
+
+def _shapes(wkb: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return shapely.from_wkb(wkb, on_invalid="fix")
 
 
 def _reprojected(name: str, shapes: np.ndarray, own: CRS | None, target: CRS | None) -> np.ndarray:

@@ -9,7 +9,7 @@ from rasterio.crs import CRS
 
 from imagery import DataError, Grid, open_raster, read_features, read_vectors, redact, reproject
 from imagery.ground import LONGITUDE_LATITUDE, apply_affine, transform_points
-from imagery.vectors import _trusted_crs
+from imagery.vectors import trusted_crs
 
 from .options import Options
 
@@ -47,7 +47,7 @@ class Layer:
     def move_to(self, grid: Grid) -> None:
         """Turn the coordinates into the grid's (column, row). What has no place in its CRS is dropped."""
         extent = self.extent
-        self.crs = _trusted_crs(self.name, self.crs, grid.crs, extent)
+        self.crs = trusted_crs(self.name, self.crs, grid.crs, extent)
         for chunk, shapes in self._chunks():
             shapes = to_pixels(reproject(shapes, self.crs, grid.crs), grid)
             points, owners = shapely.get_coordinates(shapes, return_index=True)
@@ -96,7 +96,7 @@ def local_crs(*layers: Layer) -> CRS | None:
     """Return a projection in true metres around the first layer that lies somewhere on Earth."""
     for layer in layers:
         corners = layer.bounds[np.isfinite(layer.bounds).all(axis=1), :2]
-        if len(corners) and (crs := _trusted_crs(layer.name, layer.crs, None, layer.extent)):
+        if len(corners) and (crs := trusted_crs(layer.name, layer.crs, None, layer.extent)):
             # A mean would land on the other side of the world for a layer across the antimeridian.
             middle = np.quantile(corners, [0.5], axis=0, method="lower")
             longitude, latitude = transform_points(crs, LONGITUDE_LATITUDE, *middle.T)[:, 0]

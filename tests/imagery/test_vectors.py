@@ -45,7 +45,9 @@ def test_several_layers_need_a_choice(write_vectors):
 
 
 @pytest.mark.parametrize("name", ["a.gpkg", "a.shp", "a.geojson"])
-def test_filters_and_fields(write_vectors, name):
+@pytest.mark.parametrize("read_whole", [0, 100])
+def test_filters_and_fields(write_vectors, monkeypatch, name, read_whole):
+    monkeypatch.setattr("imagery.vectors.FEATURES_READ_WHOLE", read_whole)
     path = write_vectors(name, HOUSES, KIND=["église", "shed", "église"], floors=[1, 2, 3])
     vectors = read_vectors(path, where="KIND = 'église'", field="floors")
     assert vectors.values.tolist() == [1, 3]
