@@ -1,0 +1,106 @@
+"""`mansard predict`: from a model and scenes of any size to maps and polygons."""
+
+import argparse
+import logging
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engine.cli import command
+from engine.machine import tune_process
+
+if TYPE_CHECKING:
+    from engine.prediction import Report
+
+log = logging.getLogger(__name__)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mansard predict", description="Turn scenes into maps and polygons.")
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint, or an .onnx file from `mansard export`")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="rasters, folders or patterns")
+    parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
+
+    add = parser.add_argument_group("what to write").add_argument
+    add("--maps", action="store_true", help="also write the probabilities and the frame field, as <stem>.maps.tif")
+    add("--polygons", metavar="CLASS", nargs="*", help="outline these classes of a land-cover model, or all of them")
+    add("--no-polygons", dest="polygons", action="store_const", const=False, help="write only rasters")
+    add("--method", choices=("walls", "asm", "acm", "simple"), help="how objects are outlined (default: walls)")
+    add("--format", choices=("gpkg", "geojson", "shp", "fgb"), help="the polygons' file format (default: gpkg)")
+    add("--threshold", type=float, help="the probability above which a pixel is an object (default: 0.5)")
+    add("--area", metavar="FILE", help="predict only inside the polygons of this vector file")
+    add("--separate", action="store_true", help="don't join inputs that adjoin into one scene")
+    add("--overwrite", action="store_true", help="also redo the outputs that are finished")
+
+    add = parser.add_argument_group("how to run the model").add_argument
+    add("--tta", action="store_true", help="average over the eight flips and turns, in eight times the time")
+    add("--window", type=int, metavar="PX", help="the longest side run at once (default: what suits the model)")
+    add("--overlap", type=int, metavar="PX", help="what neighbouring windows share (default: 64)")
+    add("--no-resample", dest="resample", action="store_false", help="keep a pixel size that differs from training's")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--runtime", choices=("auto", "onnx", "torch"), default="auto", help="by default onnx on a CPU, torch on a GPU")
+    add("--trust", action="store_true", help="let a checkpoint build a model from code that isn't ours")
+    add("--config", metavar="YAML", help="attach the handlers that it lists under `callbacks` to the predict events")
+    return parser
+
+
+@command
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    started = time.monotonic()
+    if args.output.exists() and not args.output.is_dir():
+        raise ValueError(f"--output must be a folder, but {args.output} is a file")
+
+    from engine.prediction import Predictor, Products, predict_files
+
+    handlers = _handlers(args)
+    settings = "window", "overlap", "tta", "threshold", "resample", "device", "runtime", "trust"
+    predictor = Predictor(args.model, **{name: getattr(args, name) for name in settings})
+    if predictor.network.runtime.startswith("PyTorch"):
+        tune_process()
+    log.info("Running %s with %s.", args.model, predictor.network.runtime)
+    polygons = True if args.polygons == [] else args.polygons
+    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite)
+    report = predict_files(predictor, args.inputs, args.output, products, handlers)
+    if "WORLD_SIZE" in os.environ:
+        from engine.world import leave
+
+        leave()
+    if os.environ.get("RANK", "0") != "0":
+        return 0  # The first rank speaks for all, and torchrun would cut it short if another failed first.
+    _summarize(report, args.output, time.monotonic() - started)
+    return 0
+
+
+def _handlers(args: argparse.Namespace) -> list[Any]:
+    from callbacks.polygonizers import FrameFieldPolygonizerCallback
+
+    handlers = []
+    if args.config:
+        from engine.config import load_handlers
+
+        handlers = load_handlers(args.config)
+    if args.method or args.format:
+        if any(isinstance(handler, FrameFieldPolygonizerCallback) for handler in handlers):
+            raise ValueError(f"{args.config} has a polygonizer handler: give it the `method` and `file_format` there")
+        handlers.append(FrameFieldPolygonizerCallback(method=args.method or "walls", file_format=args.format or "gpkg"))
+    return handlers
+
+
+def _summarize(report: "Report", output: Path, seconds: float) -> None:
+    if report.skipped:
+        log.info("Skipped %d files that are up to date; --overwrite makes them anew.", len(report.skipped))
+    if report.written:
+        names = [path.name for path in report.written]
+        listed = ", ".join(names) if len(names) <= 8 else f"{len(names)} files"
+        log.info("Wrote %s to %s in %.1f s.", listed, output, seconds)
+    if report.stopped:
+        log.info("Stopped early: %s.", report.stopped)
+    if report.failed:
+        lines = [reason if name in reason else f"{name}: {reason}" for name, reason in report.failed.items()]
+        raise ValueError("\n  ".join([f"{len(lines)} of the inputs failed:", *lines]))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,50 @@
+"""Choosing output names that are distinct, and that cost the user no file."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.files import safe_name
+from engine.prediction.ledger import Ledger
+from imagery import Source
+
+
+def distinct_stems(sources: Sequence[Source]) -> list[str]:
+    """Each source's stem. Those that are shared get what tells their paths apart: 2023/a.tif gives 2023_a."""
+    stems = [source.stem for source in sources]
+    namesakes = defaultdict(list)
+    for index, stem in enumerate(stems):
+        namesakes[stem.casefold()].append(index)
+    for indices in namesakes.values():
+        paths = [Path(os.path.abspath(str(sources[index]).partition("?")[0])) for index in indices]
+        shared = set.intersection(*(set(path.parent.parts) for path in paths))
+        for index, path in zip(indices, paths, strict=True):
+            folders = [part for part in path.parent.parts if part not in shared]
+            has_twin = sum(other.parent == path.parent for other in paths) > 1
+            stems[index] = "_".join([*folders, stems[index], *[path.suffix[1:]] * has_twin])
+    return list(map(safe_name, stems))
+
+
+class Namer:
+    def __init__(self, ledger: Ledger, sources: Sequence[Source]) -> None:
+        self._ledger, self._taken = ledger, set[str]()
+        inputs = [file for source in sources for file in source.files]
+        # Beside the inputs lie the user's labels and other imagery, which may well have our outputs' names.
+        folders = {folder for file in inputs for folder in (file.parent, file.resolve().parent)}
+        self._beside_inputs = ledger.output.resolve() in {folder.resolve() for folder in folders}
+
+    def reserve(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
+        """A path for each suffix, all with one stem: the given one, if that is free."""
+        others = (f"{stem}.predicted" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        for name in itertools.chain([stem], others):
+            paths = [self._ledger.output / f"{name}{suffix}" for suffix in suffixes]
+            if all(map(self._is_free, paths)):
+                break
+        self._taken.update(path.name.casefold() for path in paths)
+        return paths
+
+    def _is_free(self, path: Path) -> bool:
+        is_users = self._beside_inputs and os.path.lexists(path) and not self._ledger.owns(path)
+        return path.name.casefold() not in self._taken and not is_users

@@ -1,0 +1,199 @@
+"""From inputs to jobs: which are one scene, what is to be written where, and what is there already."""
+
+import copy
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import shapely
+
+from callbacks.polygonizers import FrameFieldPolygonizerCallback
+from engine.errors import suggestion
+from engine.events import name_of
+from engine.prediction.area import Area
+from engine.prediction.ledger import Ledger, fingerprint, stamp
+from engine.prediction.legend import Legend
+from engine.prediction.naming import Namer, distinct_stems
+from engine.prediction.predictor import Predictor
+from imagery import DataError, Mosaic, Raster, Source, group_sheets
+
+log = logging.getLogger(__name__)
+SUFFIXES = ".tif", ".preview.png", ".maps.tif"
+
+
+@dataclass(frozen=True)
+class Products:
+    """What to write."""
+
+    maps: bool = False  # The probabilities, and the frame field.
+    # The names or label values of the classes to outline, or True for all. By default, an object model's objects.
+    polygons: Sequence[str | int] | bool | None = None
+    area: str | Path | None = None  # A vector file: all else is nodata.
+    separate: bool = False  # Don't join sheets that adjoin.
+    overwrite: bool = False  # Redo what is finished.
+
+    def outlined(self, legend: Legend) -> dict[int, str]:
+        """The names of the classes that get polygons, by index."""
+        classes = dict(enumerate(legend.classes.items()))
+        if self.polygons is None or isinstance(self.polygons, bool):
+            wanted = legend.finds_objects if self.polygons is None else self.polygons
+            chosen = list(classes)[legend.finds_objects :] if wanted else []
+        else:
+            known = {str(item[part]): index for part in (0, 1) for index, item in classes.items()}
+            known = {word: index for word, index in known.items() if index or not legend.finds_objects}
+            if unknown := [word for word in map(str, self.polygons) if word not in known]:
+                names = ", ".join(classes[index][1] for index in sorted(set(known.values())))
+                raise ValueError(f"the model outlines {names}, not {unknown[0]!r}.{suggestion(unknown[0], known)}")
+            chosen = sorted({known[str(word)] for word in self.polygons})
+        return {index: classes[index][1] for index in chosen}
+
+
+@dataclass
+class Job:
+    """One scene, and what remains to be written for it."""
+
+    name: str
+    mosaic: Mosaic
+    key: str
+    sheets: dict[int, list[Path]]  # By the sheet's index: its classes, its preview, and its maps if they are wanted.
+    polygons: Path | None
+    polygons_key: str
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*itertools.chain(*self.sheets.values()), *filter(None, [self.polygons])]
+
+    @property
+    def pixels(self) -> int:
+        scale = abs(self.mosaic.grid.transform.determinant)
+        return round(sum(sheet.grid.footprint().area for sheet in self.mosaic.sheets) / scale)
+
+
+@dataclass
+class Report:
+    written: list[Path] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)  # Finished by an earlier run.
+    failed: dict[str, str] = field(default_factory=dict)  # The reason, by input.
+    stopped: str | None = None  # Why a handler ended the run early.
+
+    @classmethod
+    def join(cls, reports: Sequence["Report"]) -> "Report":
+        return cls(
+            [path for report in reports for path in report.written],
+            [path for report in reports for path in report.skipped],
+            {name: reason for report in reports for name, reason in report.failed.items()},
+            next(filter(None, (report.stopped for report in reports)), None),
+        )
+
+
+class Order:
+    """All that a run has been asked for, checked and ready for use."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        products: Products,
+        ledger: Ledger,
+        polygonizer: FrameFieldPolygonizerCallback | None,
+        handlers: Sequence[Any],
+    ) -> None:
+        self.predictor, self.products, self.ledger = predictor, products, ledger
+        self.outlined = products.outlined(predictor.legend)
+        self.area = Area(products.area) if products.area else None
+        self.polygonizer = polygonizer or FrameFieldPolygonizerCallback()
+        if predictor.legend.threshold != 0.5:
+            self.polygonizer = copy.copy(self.polygonizer)
+            self.polygonizer.options = {"threshold": predictor.legend.threshold, **self.polygonizer.options}
+        shapes = self.area and shapely.to_wkb(self.area.polygons(None)).tolist()
+        self.key = fingerprint(predictor.settings, shapes, list(map(name_of, handlers)))
+        self.polygons_key = fingerprint(self.outlined, self.polygonizer.method, self.polygonizer.options)
+
+
+def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
+    opened = _open_all(order.predictor, sources, report)
+    if order.area and opened:
+        opened = _within(order.area, opened)
+    rasters, namer = list(opened), Namer(order.ledger, sources)
+    groups = [[index] for index in range(len(rasters))] if order.products.separate else group_sheets(rasters)
+    layers = (f"mosaic-{number}" if number > 1 else "mosaic" for number in itertools.count(1))
+    jobs = []
+    for group in groups:
+        sheets = [rasters[index] for index in group]
+        if len(sheets) == 1:
+            *paths, layer = namer.reserve(opened[sheets[0]], [*SUFFIXES, order.polygonizer.suffix])
+            job = _job(order, sheets, [paths], layer)
+        else:
+            [layer] = namer.reserve(next(layers), [order.polygonizer.suffix])
+            job = _job(order, sheets, [namer.reserve(opened[sheet], SUFFIXES) for sheet in sheets], layer)
+        if not order.products.overwrite:
+            _drop_finished(job, order.ledger, report)
+        if job.sheets or job.polygons:
+            jobs.append(job)
+    if jobs:
+        order.ledger.claim(path for job in jobs for path in job.paths)
+    _describe(jobs)
+    return jobs
+
+
+def _job(order: Order, sheets: list[Raster], paths: list[list[Path]], layer: Path) -> Job:
+    predictor = order.predictor
+    key = fingerprint(order.key, list(map(stamp, sheets)))
+    return Job(
+        name=sheets[0].name + (f" and {len(sheets) - 1} more" if len(sheets) > 1 else ""),
+        mosaic=Mosaic(sheets, predictor.preprocessing.pixel_size if predictor.resample else None),
+        key=key,
+        sheets={index: own if order.products.maps else own[:-1] for index, own in enumerate(paths)},
+        polygons=layer if order.outlined else None,
+        polygons_key=fingerprint(key, order.polygons_key),
+    )
+
+
+def _open_all(predictor: Predictor, sources: Sequence[Source], report: Report) -> dict[Raster, str]:
+    """Each raster that suits the model, with the stem of its outputs."""
+    opened = {}
+    for source, stem in zip(sources, distinct_stems(sources), strict=True):
+        try:
+            raster = predictor.open(source)
+            # Bytes have only one range, so they needn't be read for this.
+            if raster.dtype != "uint8" and (doubt := predictor.preprocessing.doubt(raster.native)):
+                log.warning("%s", doubt)
+            opened[raster] = stem
+        except (ValueError, OSError) as error:
+            report.failed[str(source)] = str(error)
+    return opened
+
+
+def _within(area: Area, opened: dict[Raster, str]) -> dict[Raster, str]:
+    inside = {raster: stem for raster, stem in opened.items() if area.touches(raster.grid)}
+    if not inside:
+        raise DataError(f"the area {area.path} touches none of the inputs: is its CRS right?")
+    if len(inside) < len(opened):
+        log.info("%d of the %d inputs lie outside the area, and are left out.", len(opened) - len(inside), len(opened))
+    return inside
+
+
+def _drop_finished(job: Job, ledger: Ledger, report: Report) -> None:
+    for index, paths in list(job.sheets.items()):
+        if ledger.is_finished(paths, job.key):
+            report.skipped += job.sheets.pop(index)
+    if job.polygons and ledger.is_finished([job.polygons], job.polygons_key):
+        report.skipped.append(job.polygons)
+        job.polygons = None
+
+
+def _describe(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if len(job.mosaic.sheets) > 1:
+            log.info("%s adjoin, and are predicted as one scene.", job.name)
+    resampled = [job for job in jobs if job.mosaic.is_resampled]
+    sizes = ["{:.3g} × {:.3g}".format(*job.mosaic.sheets[0].grid.pixel_sides or (0, 0)) for job in resampled]
+    for size, count in Counter(sizes).items():
+        job = resampled[sizes.index(size)]
+        log.info(
+            "%s%s: resampled from pixels of %s m to the %.3g m of training. Outputs keep the input's grid.",
+            job.name, f" (and {count - 1} more)" if count > 1 else "", size, job.mosaic.grid.pixel_size,
+        )  # fmt: skip
