@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import kornia.augmentation as K
 import torch
 from kornia.augmentation.auto.base import PolicyAugmentBase
-from torch import Tensor, nn
+from torch import nn
 
 from .checks import check, leaves
 from .colour import Recolouring
 from .resampling import EMPTY, Layers
-from .warps import MatrixWarp, Params, has_matrix, is_warp, trace_warp
+from .warps import FLIP_AXES, MatrixWarp, Params, has_matrix, is_warp, trace_warp
 
 if TYPE_CHECKING:
     from imagery import Preprocessing
 
 
 class BatchAugmentation(nn.Module):
-    """Augments a batch's raw `image` and moves its targets with it. Other keys pass through; the input is unchanged.
+    """Augments a batch's raw `image` and moves its targets with it. Other keys pass through.
 
-    Where a warp leaves no ground, the image is NaN and the targets are ignored.
+    Where a warp leaves no ground, the image is NaN and the targets are ignored. `inplace` allows overwriting the
+    batch, which is quicker, and safe if a DataLoader has just collated it.
     """
 
-    def __init__(self, operations: Sequence[nn.Module], preprocessing: Preprocessing) -> None:
+    def __init__(self, operations: Sequence[nn.Module], preprocessing: Preprocessing, inplace: bool = False) -> None:
         super().__init__()
+        self.inplace = inplace
         every = [leaf for operation in operations for leaf in leaves(operation)]
         for leaf in every:
             check(leaf, len(preprocessing.band_names))
@@ -48,24 +49,20 @@ class BatchAugmentation(nn.Module):
         pending = MatrixWarp(original.shape)
         for entry in _in_order(self.operations):
             for operation, params in _draw_policy(entry, pending.shape):
-                if is_warp(operation) and has_matrix(operation):
+                if type(operation) in FLIP_AXES and not params:
+                    pending.flip(FLIP_AXES[type(operation)], _choose(operation, len(original), params))
+                elif is_warp(operation) and has_matrix(operation):
                     pending.add(operation, params or operation.forward_parameters(pending.shape))
                 elif chosen := _choose(operation, len(original), params):
-                    layers = pending(layers)
+                    layers = pending(layers, self.inplace)
                     if is_warp(operation):
                         layers = trace_warp(layers, operation, chosen)
                     else:
-                        image = layers["image"].clone() if layers["image"] is original else layers["image"]
-                        layers = layers | {"image": self._change_values(image, operation, params, chosen)}
+                        if layers["image"] is original and not self.inplace:
+                            layers = layers | {"image": original.clone()}
+                        self.recolour(layers["image"], operation, chosen, params)
                     pending = MatrixWarp(layers["image"].shape)
-        return pending(layers)
-
-    def _change_values(self, image: Tensor, operation: nn.Module, params: Params | None, chosen: list[int]) -> Tensor:
-        picked = torch.stack([image[sample] for sample in chosen])
-        change = partial(operation, params=params) if params else partial(_apply_to_all, operation)
-        for sample, changed in zip(chosen, self.recolour(picked, operation, change), strict=True):
-            image[sample] = changed
-        return image
+        return pending(layers, self.inplace)
 
 
 def _layers(batch: Mapping[str, Any]) -> Layers:
@@ -111,9 +108,3 @@ def _choose(operation: nn.Module, count: int, params: Params | None) -> list[int
         return []
     draws = torch.rand(1 if operation.same_on_batch else count).expand(count)
     return (draws < operation.p).nonzero()[:, 0].tolist()
-
-
-def _apply_to_all(operation: nn.Module, image: Tensor) -> Tensor:
-    if isinstance(operation, K.AugmentationBase2D):
-        return operation.apply_transform(image, operation.forward_parameters(image.shape), operation.flags)
-    return operation(image)

@@ -1,12 +1,14 @@
 """Runs operations that change pixel values on raw imagery of any range, with gaps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import kornia.augmentation as K
 import torch
 from torch import Tensor, nn
 
 from .resampling import may_have_gaps
+from .warps import Params
 
 # These move values between pixels or bands, and need no bounds, so a value beyond the range moves whole.
 _UNBOUNDED = (
@@ -17,6 +19,7 @@ _UNBOUNDED = (
     K.RandomChannelDropout,
     K.RandomErasing,
 )
+_LUMA = 0.299, 0.587, 0.114
 
 
 class Recolouring(nn.Module):
@@ -30,9 +33,26 @@ class Recolouring(nn.Module):
         bottom, top = (torch.tensor(bound, dtype=torch.float32).view(-1, 1, 1) for bound in (low, high))
         self.register_buffer("low", bottom, persistent=False)
         self.register_buffer("span", torch.where(top > bottom, top - bottom, 1.0), persistent=False)
+        self._from_zero = not any(low)
 
-    def forward(self, image: Tensor, operation: nn.Module, change: Callable[[Tensor], Tensor]) -> Tensor:
-        unit = (image.float() - self.low).div_(self.span)
+    def forward(self, image: Tensor, operation: nn.Module, chosen: list[int], params: Params | None) -> None:
+        """Changes the chosen samples in place."""
+        change: Callable[[Tensor], Tensor] = partial(operation, params=params) if params else operation
+        if isinstance(operation, K.AugmentationBase2D) and not params:
+            params = operation.forward_parameters((len(chosen), *image.shape[1:]))
+            change = partial(operation.apply_transform, params=params, flags=operation.flags)
+            if image.is_cpu and image.dtype == torch.float32 and (steps := _light_steps(operation, params)):
+                # The usual case, and bound by memory: one sample at a time stays in the cache.
+                for sample, factors in zip(chosen, steps, strict=True):
+                    self._apply(image[sample : sample + 1], operation, partial(_adjust_light, steps=factors))
+                return
+        picked = torch.stack([image[sample] for sample in chosen]).float()
+        self._apply(picked, operation, change)
+        for sample, changed in zip(chosen, picked, strict=True):
+            image[sample] = changed
+
+    def _apply(self, image: Tensor, operation: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+        unit = (image if self._from_zero else image.sub_(self.low)).div_(self.span)
         shown = unit.clone() if isinstance(operation, _UNBOUNDED) else unit.clamp(0, 1)
         if may_have_gaps(shown):
             shown = _fill_gaps(shown)
@@ -43,7 +63,34 @@ class Recolouring(nn.Module):
                 f"{type(operation).__name__} turned a batch of shape {tuple(image.shape)} into {tuple(changed.shape)}. "
                 "Only kornia's geometric augmentations may change the size, and none may change the bands."
             )
-        return aside.add_(changed).mul_(self.span).add_(self.low)
+        aside.add_(changed).mul_(self.span)
+        if not self._from_zero:
+            image.add_(self.low)
+
+
+def _light_steps(operation: nn.Module, params: Params) -> list[dict[str, float]] | None:
+    """Each sample's factors in their order, if this is a ColorJitter of brightness and contrast alone."""
+    if type(operation) is not K.ColorJitter or operation.saturation or operation.hue:
+        return None
+    order = getattr(operation, "_fixed_order", None) or params["order"].tolist()
+    names = [("brightness", "contrast")[step] for step in order if step < 2]
+    factors = [params[f"{name}_factor"].tolist() for name in names]
+    return [dict(zip(names, each, strict=True)) for each in zip(*factors, strict=True)]
+
+
+def _adjust_light(image: Tensor, steps: dict[str, float]) -> Tensor:
+    """Kornia's formulas, in place, for one sample."""
+    for name, factor in steps.items():
+        if name == "brightness":
+            image.mul_(factor)
+        else:
+            means = image.mean((0, 2, 3)).tolist()
+            weights = _LUMA if len(means) == 3 else [1 / len(means)] * len(means)
+            grey = sum(weight * mean for weight, mean in zip(weights, means, strict=True))
+            torch.add(image.new_tensor(grey * (1 - factor)), image, alpha=factor, out=image)
+        if factor > 1:
+            image.clamp_(0, 1)
+    return image
 
 
 def _fill_gaps(image: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .resampling import EMPTY, Layers, Resampling, determinant, pixel_grid, rescale_shares
 
 Params = dict[str, Any]
+FLIP_AXES: dict[type, int] = {K.RandomHorizontalFlip: 0, K.RandomVerticalFlip: 1}
 
 # How far a matrix may be from whole numbers and still only rearrange pixels: kornia's π is a float32.
 _ROUNDING = np.array([[1e-6, 1e-6, 1e-3], [1e-6, 1e-6, 1e-3], [1e-9, 1e-9, 1e-6]])
@@ -50,15 +51,26 @@ class MatrixWarp:
         if (mode := _mode(operation)) != "bilinear":
             self.mode = mode
 
-    def __call__(self, layers: Layers) -> Layers:
+    def flip(self, axis: int, chosen: list[int]) -> None:
+        """As `add` would, but kornia takes as long to build this matrix as we do to flip the pixels."""
+        self.matrices[chosen, axis] = (self.shape[3 - axis] - 1) * self.matrices[chosen, 2] - self.matrices[
+            chosen, axis
+        ]
+
+    def __call__(self, layers: Layers, inplace: bool) -> Layers:
         image = layers["image"]
-        if image.shape == self.shape and (self.matrices == np.eye(3)).all():
+        still = (self.matrices == np.eye(3)).all((1, 2)) & (same_size := image.shape == self.shape)
+        if still.all():
             return layers
         inverses = np.linalg.inv(self.matrices)
         whole = inverses.round()
         exact = (abs(inverses - whole) <= _ROUNDING).all((1, 2)) & (abs(whole[:, :, :2]).sum(1) == 1).all(1)
-        moved = {key: layer.new_empty(*layer.shape[:2], *self.shape[2:]) for key, layer in layers.items()}
-        for sample in np.flatnonzero(exact):
+        if inplace and same_size:
+            moved, to_copy = layers, exact & ~still
+        else:
+            moved = {key: layer.new_empty(*layer.shape[:2], *self.shape[2:]) for key, layer in layers.items()}
+            to_copy = exact
+        for sample in np.flatnonzero(to_copy):
             _rearrange(layers, moved, int(sample), whole[sample].astype(int).tolist())
         if chosen := np.flatnonzero(~exact).tolist():
             _resample(layers, moved, chosen, self._resampling(inverses[chosen], image))
@@ -128,6 +140,8 @@ def _rearrange(layers: Layers, moved: Layers, sample: int, inverse: list[list[in
             part = part.flip([0, *flips])
         elif flips:
             part = part.flip(flips)
+        elif moved is layers:
+            part = part.clone()
         out = moved[key][sample]
         if part.shape != out.shape:
             out = out.fill_(EMPTY[key])[:, to_rows, to_columns]

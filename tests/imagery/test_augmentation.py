@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from kornia.augmentation.auto import AutoAugment, RandAugment, TrivialAugment
 from torch import nn
 
-from imagery import BatchAugmentation
-from imagery.classes import IGNORE
+from imagery import IGNORE, BatchAugmentation
 
 SIDE = 64
 MATRIX_WARPS = {
@@ -104,7 +103,7 @@ def test_the_image_moves_as_kornia_moves_it(name):
     draw, drawn = operation.forward_parameters, []
     operation.forward_parameters = lambda shape: drawn.append(draw(shape)) or drawn[-1]
     ours = augmentation(operation)({"image": image})["image"]
-    theirs = operation(image, drawn[0])
+    theirs = operation(image, *drawn)  # A flip has nothing to draw.
     assert ours.shape == theirs.shape
     ground = (theirs[:, 2:] > 0.9999).expand_as(ours) & ~ours.isnan()
     assert ground.sum() > 0.97 * 3 * (theirs[:, 2] > 0.9999).sum()
@@ -256,6 +255,30 @@ def test_samples_are_drawn_one_by_one_from_the_global_seed_and_the_input_is_kept
     identical(out, augmentation(operation)(batch))
     identical(batch, before)
     assert out["label"] is batch["label"]
+
+
+@pytest.mark.parametrize("name", [*WARPS, "transpose", "shift"])
+def test_working_in_place_gives_the_same_batch(name):
+    shift = torch.tensor([[1, 0, 3], [0, 1, 2], [0, 0, 1.0]])
+    warp = (WARPS | {"transpose": transpose, "shift": lambda: Rearrange(shift)})[name]
+    batch, operations = wall_batch(), (K.RandomVerticalFlip(), K.ColorJitter(0.3, p=0.5), warp())
+    expected = augmentation(*operations)(batch)
+    augment = augmentation(*operations)
+    augment.inplace = True
+    identical(augment(batch), expected)
+
+
+@given(st.sampled_from([1, 3, 5]), st.sampled_from([None, (0, 1), (1, 0), (1,), (2,)]), st.integers(0, 99))
+def test_our_quick_brightness_and_contrast_are_kornias(bands, order, seed):
+    class Plain(K.ColorJitter): ...
+
+    image = torch.rand(3, bands, 5, 7, generator=torch.Generator().manual_seed(seed)) * 300
+    outs = []
+    for kind in K.ColorJitter, Plain:
+        augment = augmentation(kind(0.6, 0.6, order=order if bands != 3 else None), bands=bands, low=seed % 2 * 20)
+        torch.manual_seed(seed)
+        outs.append(augment({"image": image})["image"])
+    torch.testing.assert_close(*outs, atol=1e-3, rtol=0)
 
 
 def test_same_on_batch_is_kept():
