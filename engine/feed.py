@@ -125,7 +125,9 @@ def _source(loader: Iterable[Any]) -> Any:
 
 
 def _batch_sampler(loader: DataLoader[Any], training: bool) -> Any:
-    batches: Any = loader.batch_sampler or BatchSampler(loader.sampler, 1, drop_last=False)
+    batches: Any = loader.batch_sampler
+    if batches is None:
+        batches = BatchSampler(loader.sampler, 1, drop_last=False)
     if type(batches) is not BatchSampler:
         return batches
     sampler: Any = batches.sampler

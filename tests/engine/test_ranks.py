@@ -1,0 +1,47 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+SCRIPT = Path(__file__).with_name("ranks_script.py")
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return runpy.run_path(str(SCRIPT))["jobs"](1)[0]
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, torchrun, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(request.param, SCRIPT, request.param, folder)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
+
+
+@pytest.mark.parametrize("samples", [3, 37])
+def test_ranks_give_the_weights_and_losses_of_one_with_the_larger_batch(alone, ranks, samples):
+    for rank in ranks:
+        torch.testing.assert_close(rank[samples][0], alone[samples][0])
+        assert rank[samples][1] == pytest.approx(alone[samples][1], rel=1e-5)
+        assert torch.equal(rank[samples][0], ranks[0][samples][0])
+
+
+def test_validation_counts_each_pixel_once(alone, ranks):
+    assert [sum(map(sum, matrix)) for matrix, _ in alone["confusion"]] == [5 * 36, 36]
+    for rank in ranks:
+        assert rank["confusion"] == [(matrix, pytest.approx(loss)) for matrix, loss in alone["confusion"]]
+
+
+def test_one_cycle_ends_at_its_last_rate_and_gradients_are_exchanged_once_an_update(ranks):
+    steps = {2: 10, 3: 6}[len(ranks)]
+    assert len(ranks[0]["rates"]) == steps
+    assert ranks[0]["rates"][-1] == pytest.approx(0.1 / 25 / 1e4)
+    assert ranks[0]["exchanges"] == list(range(1, steps))
+
+
+def test_ranks_draw_apart_but_stop_and_cut_the_rate_together(ranks):
+    assert not set(ranks[0]["draws"]) & set(ranks[1]["draws"])
+    mean = 3 * (2 * (len(ranks) - 1) - 0.5) / len(ranks)
+    for rank in ranks:
+        assert rank["ending"] == (3, "the last rank says so", pytest.approx(mean), pytest.approx(1e-3))
