@@ -59,8 +59,7 @@ class ClassRaster:
 
     @property
     def tags(self) -> dict[str, str]:
-        """The metadata of the file and of its band."""
-        return self.file.tags() | self.file.tags(1)
+        return self.file.tags()
 
     def read(self, row: int = 0, col: int = 0, height: int | None = None, width: int | None = None) -> np.ndarray:
         """The file's own values as int64 (a palette's indices), with NO_LABEL for no data and beyond the edge."""

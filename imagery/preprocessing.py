@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Statistics come from about this many windows of this side, in at most this many rasters.
-SAMPLED_WINDOWS, SAMPLED_SIDE, SAMPLED_RASTERS = 256, 64, 128
+# Statistics come from about this many values, in at most this many rasters.
+SAMPLED_VALUES, SAMPLED_RASTERS = 2**23, 128
+# Enough pixels to tell what units a raster is in.
+GLIMPSE = 2**16
 # Values further than this factor from the training data's are in other units.
 UNIT_FACTOR = 20
 
@@ -63,10 +65,14 @@ class Preprocessing:
             raise DataError("There is no image to measure band statistics on")
         picked = evenly_spaced(rasters, SAMPLED_RASTERS)
         opened = [item if isinstance(item, Raster) else open_raster(item, expand_palette=True) for item in picked]
+        if slow := [raster.name for raster in opened if raster.bands[0].file.is_slow_to_crop]:
+            log.warning("Crops of %s decode slowly. `gdal_translate -of COG` makes a copy that trains faster.", slow[0])
         sizes = sorted(raster.pixel_size for raster in opened if raster.pixel_size)
-        first = cls.describe(opened[0], _sample(opened[0].native, 16), sizes[(len(sizes) - 1) // 2] if sizes else None)
+        first = cls.describe(
+            opened[0], _sample(opened[0].native, GLIMPSE), sizes[(len(sizes) - 1) // 2] if sizes else None
+        )
         areas = np.array([raster.width * raster.height for raster in opened])
-        shares = SAMPLED_WINDOWS * areas / areas.sum()
+        shares = SAMPLED_VALUES / opened[0].count * areas / areas.sum()
         values = np.hstack([_sample(first.open(r, resample=False), n) for r, n in zip(opened, shares, strict=True)])
         if not values.size:
             raise DataError(f"The training images, such as {opened[0].name}, hold nothing but nodata")
@@ -75,9 +81,9 @@ class Preprocessing:
     @classmethod
     def describe(cls, raster: Raster, values: np.ndarray, pixel_size: float | None = None) -> "Preprocessing":
         """The bands of a raster, with the statistics of bands × pixels `values`."""
-        values = values[:, ~np.isnan(values[0])]
+        values = values.compress(~np.isnan(values[0]), axis=1)
         values = values if values.size else np.zeros((raster.count, 1))
-        mean, std = values.mean(axis=1, dtype=np.float64), values.std(axis=1, dtype=np.float64)
+        mean, std = np.transpose([(band.mean(dtype=np.float64), band.std(dtype=np.float64)) for band in values])
         if _is_plain_bytes(raster):
             low, high = np.zeros_like(mean), np.full_like(mean, 255)
         else:
@@ -164,7 +170,7 @@ class Preprocessing:
 
     def doubt(self, raster: Raster) -> str | None:
         """What to tell the user if a sample of the raster seems to be in other units than the training data."""
-        values = _sample(raster, 16)
+        values = _sample(raster, GLIMPSE)
         expected = np.hypot(self.mean, self.std).mean()
         found = np.sqrt(np.square(values, dtype=np.float64).mean(axis=1)).mean() if values.any() else expected
         if expected / UNIT_FACTOR <= found <= expected * UNIT_FACTOR:
@@ -188,13 +194,15 @@ def _is_plain_bytes(raster: Raster) -> bool:
     return raster.dtype == "uint8" and not any(band.is_scaled for band in raster.bands)
 
 
-def _sample(raster: Raster, windows: float) -> np.ndarray:
-    """Bands × pixels from about that many windows, without nodata."""
-    per_side = ceil(sqrt(windows))
+def _sample(raster: Raster, pixels: float) -> np.ndarray:
+    """Bands × about that many pixels, without nodata."""
+    # A window costs a whole block, so files with large blocks give fewer and larger ones.
+    side = int(np.clip(min(raster.bands[0].file.block_shape) // 2, 64, 256))
+    per_side = ceil(sqrt(pixels) / side)
     while True:
-        spread = spread_windows(raster.grid, per_side, SAMPLED_SIDE)
+        spread = spread_windows(raster.grid, per_side, side)
         values = np.hstack([raster.read(*window).reshape(raster.count, -1) for window in spread])
-        values = values[:, ~np.isnan(values[0])]
+        values = values.compress(~np.isnan(values[0]), axis=1)
         # Look closer at a scene that is nearly all nodata, such as a survey along a road.
         if values.size or per_side >= 32 or len(spread) < per_side:
             return values

@@ -26,10 +26,6 @@ log = logging.getLogger(__name__)
 
 OPEN_FILES = 96
 CACHE_MEGABYTES = 256
-GDAL_OPTIONS = {
-    # Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
-    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
-}
 
 # That shortcut reads a truncated PNG without complaint.
 os.environ.setdefault("GDAL_PNG_WHOLE_IMAGE_OPTIM", "NO")
@@ -82,10 +78,11 @@ def spread_windows(grid: Grid, per_side: int, side: int) -> list[Window]:
 class RasterFile:
     """Holds no open file itself, so it can be pickled, and shared by threads and forked workers."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, overview: int | None = None) -> None:
+        self.overview = overview
         self.path = path if is_virtual(path) else os.path.abspath(path)
         self.name = redact(path)
-        with self._dataset() as dataset:
+        with self._header() as dataset:
             # Only a container, such as a netCDF file or a satellite product, has parts instead of bands.
             self.parts: list[str] = [] if dataset.count else _parts_of(dataset)
             self.grid = _grid_of(dataset, self.name)
@@ -95,6 +92,9 @@ class RasterFile:
             self.offsets: tuple[float, ...] = dataset.offsets
             self.descriptions: tuple[str | None, ...] = dataset.descriptions
             self.colours = tuple(colour.name for colour in dataset.colorinterp)
+            self.block_shape: tuple[int, int] = dataset.block_shapes[0] if dataset.count else (1, 1)
+            self.driver: str = dataset.driver
+            self.is_compressed = dataset.driver != "GTiff" or dataset.compression is not None
             self.has_mask_band = [MaskFlags.per_dataset] in dataset.mask_flag_enums[:1]
         if any("complex" in dtype for dtype in self.dtypes):
             raise DataError(f"{path} holds complex numbers. Convert them to amplitudes first.")
@@ -103,34 +103,61 @@ class RasterFile:
     def count(self) -> int:
         return len(self.dtypes)
 
+    @property
+    def is_slow_to_crop(self) -> bool:
+        """Whether a small window decodes millions of pixels that the cache can't keep."""
+        rows, cols = self.block_shape
+        size = self.grid.width * self.grid.height * self.count * np.dtype(self.dtypes[0]).itemsize
+        return self.is_compressed and max(rows, 256) * cols >= 2**20 and size > CACHE_MEGABYTES * 2**20
+
+    def reduced(self, factor: float) -> "RasterFile":
+        """The coarsest overview that is at most `factor` times coarser than this file, or else the file itself."""
+        if factor < 2:
+            return self
+        with self._header() as dataset:
+            levels = [level for level, reduction in enumerate(dataset.overviews(1)) if reduction <= factor]
+        overview = RasterFile(self.path, levels[-1]) if levels else self
+        return overview if overview.has_mask_band == self.has_mask_band else self
+
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
-        with self._dataset() as dataset:
-            return dataset.read(indexes, window=window.ranges)
+        with _naming_failures(self.name):
+            dataset, lock = _handle(self)
+            with lock:
+                return dataset.read(indexes, window=window.ranges)
 
     def read_mask_band(self, window: Window) -> np.ndarray:
-        with self._dataset() as dataset:
-            return dataset.read_masks(1, window=window.ranges)
+        with _naming_failures(self.name):
+            dataset, lock = _handle(self)
+            with lock:
+                return dataset.read_masks(1, window=window.ranges)
 
-    def tags(self, index: int = 0) -> dict[str, str]:
-        with self._dataset() as dataset:
-            return dataset.tags(index)
+    def tags(self) -> dict[str, str]:
+        """The metadata of the file and of its first band."""
+        with self._header() as dataset:
+            return dataset.tags() | dataset.tags(1)
 
     def files(self) -> list[str]:
         """This file first, then its sidecars and the files that it refers to."""
-        with self._dataset() as dataset:
+        with self._header() as dataset:
             return dataset.files
 
     def palette(self) -> np.ndarray:
         """The red, green, blue and alpha of each index."""
-        with self._dataset() as dataset:
+        with self._header() as dataset:
             return np.array(list(dataset.colormap(1).values()), np.uint8)
 
     @contextmanager
-    def _dataset(self) -> Iterator[DatasetReader]:
-        with _naming_failures(self.name):
-            dataset, lock = _open(self)
-            with lock:
-                yield dataset
+    def _header(self) -> Iterator[DatasetReader]:
+        with _naming_failures(self.name), self.open() as dataset:
+            yield dataset
+
+    def open(self, **options: object) -> DatasetReader:
+        _limit_cache_once()
+        if self.overview is not None:
+            options["overview_level"] = self.overview
+        # Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
+            return rasterio.open(self.path, **options)
 
 
 @contextmanager
@@ -160,16 +187,15 @@ def _limit_cache_once() -> None:
 
 
 @lru_cache(maxsize=OPEN_FILES)
-def _open(file: RasterFile) -> tuple[DatasetReader, threading.Lock]:
-    """The files used last stay open. One that drops out of this cache closes when its last reader is done."""
-    _limit_cache_once()
-    with rasterio.Env(**GDAL_OPTIONS):
-        return rasterio.open(file.path), threading.Lock()
+def _handle(file: RasterFile) -> tuple[DatasetReader, threading.Lock]:
+    """The files read last stay open. One that drops out of this cache closes when its last reader is done."""
+    # The georeference is known by now, and parsing it is most of the time that opening takes.
+    return file.open(GEOREF_SOURCES="NONE") if file.driver == "GTiff" else file.open(), threading.Lock()
 
 
 # A child would share each file's position with its parent.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_open.cache_clear)
+    os.register_at_fork(before=_handle.cache_clear)
 
 
 def _parts_of(dataset: DatasetReader) -> list[str]:

@@ -158,10 +158,18 @@ class _Layer:
         self.file = self.bands[0].file
         alphas = [band for band in raster.scene.alphas if band.file is self.file]
         self.alpha_indexes = [band.index for band in alphas if band not in self.bands]
-        self.to_source = None if raster.grid.matches(self.file.grid) else raster.grid.pixels_to(self.file.grid)
-        turn = max(abs(self.to_source.b) * raster.height, abs(self.to_source.d) * raster.width) if self.to_source else 0
-        if turn > 0.01 or needs_reprojection(raster.crs, self.file.grid.crs):
+        self.to_source: Affine | None = None
+        if not raster.grid.matches(self.file.grid):
+            self._prepare_resampling(raster.grid)
+
+    def _prepare_resampling(self, grid: Grid) -> None:
+        to_source = grid.pixels_to(self.file.grid)
+        turn = max(abs(to_source.b) * grid.height, abs(to_source.d) * grid.width)
+        if turn > 0.01 or needs_reprojection(grid.crs, self.file.grid.crs):
             raise DataError(f"{self.file.name} has another CRS or rotation than the grid that it is read on")
+        # The last halving is always ours, so that it matters little how an overview was made.
+        self.file = self.file.reduced(min(abs(to_source.a), abs(to_source.e)) / 2)
+        self.to_source = grid.pixels_to(self.file.grid)
 
     def read(self, window: Window) -> np.ndarray:
         if self.to_source is None:
@@ -196,7 +204,8 @@ class _Layer:
         filled = [values == b.nodata for b, values in zip(self.bands, stored, strict=True) if b.nodata is not None]
         if filled:
             # In 8-bit colour, a shadow or a highlight takes single bands to 0 or 255.
-            yield np.all(filled, axis=0) if stored.dtype == np.uint8 else np.any(filled, axis=0)
+            is_colour = stored.dtype == np.uint8 and self.file.count <= 4
+            yield np.all(filled, axis=0) if is_colour else np.any(filled, axis=0)
         if stored.dtype.kind == "f":
             yield ~(np.abs(stored) < LARGEST_VALUE).all(axis=0)
         if self.alpha_indexes:

@@ -49,6 +49,15 @@ def test_measuring_many_tiles_opens_few(write_raster):
     assert (len(asked), asked[0], asked[-1]) == (128, 0, 9999)
 
 
+def test_a_large_file_in_compressed_strips_gets_advice(write_raster, monkeypatch, caplog):
+    monkeypatch.setattr("imagery.raster_file.CACHE_MEGABYTES", 0.1)
+    monkeypatch.setenv("GDAL_CACHEMAX", "256")
+    Preprocessing.measure([write_raster("tiles.tif", np.ones((32, 4096), "uint8"), compress="lzw", tiled=True)])
+    assert not caplog.text
+    Preprocessing.measure([write_raster("strips.tif", np.ones((32, 4096), "uint8"), compress="lzw")])
+    assert "strips.tif decode slowly" in caplog.text
+
+
 def test_constant_and_empty_data(write_raster):
     flat = np.full((4, 4), 7, "uint16")
     measured = Preprocessing.measure([write_raster("a.tif", flat)])

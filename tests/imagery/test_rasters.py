@@ -70,12 +70,12 @@ def test_a_nodata_border_is_nan(write_raster, dtype, fill, declared):
     np.testing.assert_array_equal(image[:, 5:], values[:, 5:])
 
 
-@pytest.mark.parametrize(("dtype", "is_data"), [("uint8", True), ("uint16", False)])
-def test_one_band_at_nodata_is_a_shadow_only_in_8_bit_colour(write_raster, dtype, is_data):
-    values = noise(3, dtype)
+@pytest.mark.parametrize(("count", "dtype", "is_data"), [(3, "uint8", True), (6, "uint8", False), (3, "uint16", False)])
+def test_one_band_at_nodata_is_a_shadow_only_in_8_bit_colour(write_raster, count, dtype, is_data):
+    values = noise(count, dtype)
     values[1, 2, 2] = 0
     pixel = open_raster(write_raster("a.tif", values, nodata=0)).read()[:, 2, 2]
-    np.testing.assert_array_equal(pixel, values[:, 2, 2] if is_data else [np.nan] * 3)
+    np.testing.assert_array_equal(pixel, values[:, 2, 2] if is_data else [np.nan] * count)
 
 
 def test_an_undeclared_border_can_be_named(write_raster):
@@ -102,9 +102,20 @@ def test_near_infrared_tagged_as_alpha_is_a_band(write_raster):
     np.testing.assert_array_equal(open_raster(path).read(), values)
 
 
-def test_a_mask_band_marks_nodata(write_raster):
+@pytest.mark.parametrize("in_the_file", [True, False])
+def test_a_mask_band_marks_nodata(write_raster, in_the_file):
     mask = noise(1)[0] > 30
-    np.testing.assert_array_equal(np.isnan(open_raster(write_raster("a.tif", noise(), mask=mask)).read()[2]), ~mask)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=in_the_file):
+        path = write_raster("a.tif", noise(), mask=mask)
+    np.testing.assert_array_equal(np.isnan(open_raster(path).read()[2]), ~mask)
+
+
+def test_sidecars_give_the_place_nodata_and_scale(write_raster):
+    path = write_raster("a.TIF", np.array([[0, 4]], "uint16"), profile="BASELINE", nodata=0, scale=0.5)
+    assert path.with_suffix(".TIF.aux.xml").exists()
+    raster = open_raster(path)
+    assert (raster.crs, raster.transform.c) == ("EPSG:32633", 500000)
+    np.testing.assert_array_equal(raster.read(), [[[np.nan, 2]]])
 
 
 def test_scale_and_offset_apply_once_and_after_nodata(write_raster):
@@ -149,6 +160,20 @@ def test_nodata_does_not_bleed_when_resampled(write_raster, metres):
     image = open_raster(write_raster("a.tif", values, nodata=-9999), pixel_size=metres).read()[0]
     assert np.isnan(image[:, : int(5 / metres)]).all()
     np.testing.assert_allclose(image[:, int(5 / metres) :], 100, rtol=1e-6)
+
+
+def test_overviews_serve_only_much_coarser_pixels(write_raster):
+    mask = np.ones((256, 256), bool)
+    mask[:64] = False
+    path = write_raster("a.tif", np.full((256, 256), 10, "uint8"), mask=mask)
+    with rasterio.open(path, "r+") as file:
+        file.build_overviews([2, 4, 8])
+        # The overviews keep the old value, which shows what is read.
+        file.write(np.full((1, 256, 256), 20, "uint8"))
+    for metres, value in ((1, 20), (8, 10)):
+        image = open_raster(path, pixel_size=metres).read()[0]
+        assert np.isnan(image[: 32 // metres]).all()
+        np.testing.assert_allclose(image[32 // metres :], value, rtol=1e-6)
 
 
 def test_pixel_sizes_that_are_near_unknown_or_hopeless(write_raster):
