@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 OPEN_FILES = 96
 CACHE_MEGABYTES = 256
+# Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
+GDAL_OPTIONS = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
 
 # That shortcut reads a truncated PNG without complaint.
 os.environ.setdefault("GDAL_PNG_WHOLE_IMAGE_OPTIM", "NO")
@@ -155,8 +157,7 @@ class RasterFile:
         _limit_cache_once()
         if self.overview is not None:
             options["overview_level"] = self.overview
-        # Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
+        with rasterio.Env(**GDAL_OPTIONS):
             return rasterio.open(self.path, **options)
 
 
