@@ -21,3 +21,5 @@ from .polygonizers import ActiveSkeletonsPolygonizerCallback as ActiveSkeletonsP
 from .polygonizers import FrameFieldPolygonizerCallback as FrameFieldPolygonizerCallback
 from .polygon_scores import PolygonScores as PolygonScores
 from .mlflow_logger import MLFlowLogger as MLFlowLogger
+from .loss_norms import ComputeWeightNormLossesCallback as ComputeWeightNormLossesCallback
+from .loss_norms import FrameFieldComputeWeightNormLossesCallback as FrameFieldComputeWeightNormLossesCallback
