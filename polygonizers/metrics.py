@@ -11,7 +11,7 @@ from .nearest import Segments
 from .outline_errors import max_tangent_angle, mean_angle, polis
 
 MIN_AREA = 20
-_BLOCK = 2048
+_BLOCK = 4096
 
 
 @dataclass

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numba
 import numpy as np
 import shapely
+
+from .jit import jit
 
 _LEAF = 8
 
@@ -65,7 +66,7 @@ class Segments:
         return np.concatenate([level, *reversed(levels)])
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit
 def _foot(point: complex, start: complex, end: complex) -> tuple[complex, float]:
     """Give the place on a segment that is nearest to a point, and the squared distance."""
     along, offset = end - start, point - start
@@ -75,7 +76,7 @@ def _foot(point: complex, start: complex, end: complex) -> tuple[complex, float]
     return foot, (point.real - foot.real) ** 2 + (point.imag - foot.imag) ** 2
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@jit
 def _search(
     start: np.ndarray, end: np.ndarray, boxes: np.ndarray, points: np.ndarray, first: np.ndarray, stop: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

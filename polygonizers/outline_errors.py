@@ -1,9 +1,13 @@
 """How far predicted outlines are from true ones, in place and in direction. All lengths are in pixels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import shapely
 
 from .nearest import Segments
+
+_PIECES_AT_ONCE = 2**17
 
 
 def polis(a: Segments, b: Segments) -> np.ndarray:
@@ -14,9 +18,11 @@ def polis(a: Segments, b: Segments) -> np.ndarray:
 
 def mean_angle(predicted: np.ndarray, walls: Segments) -> np.ndarray:
     """For each pair, the mean angle by length between the predicted outline and the nearest true wall."""
-    pieces = Segments.of(shapely.segmentize(predicted, 1.0))
-    wall, _ = walls.nearest((pieces.start + pieces.end) / 2, pieces.polygon)
-    return pieces.mean(_degrees_between(pieces.vector, walls.vector[wall]), np.abs(pieces.vector))
+    means = []
+    for first, pieces in _cut(predicted, 1.0):
+        wall, _ = walls.nearest((pieces.start + pieces.end) / 2, first + pieces.polygon)
+        means.append(pieces.mean(_degrees_between(pieces.vector, walls.vector[wall]), np.abs(pieces.vector)))
+    return np.concatenate(means)
 
 
 def max_tangent_angle(predicted: np.ndarray, walls: Segments) -> np.ndarray:
@@ -24,13 +30,21 @@ def max_tangent_angle(predicted: np.ndarray, walls: Segments) -> np.ndarray:
 
     Pieces that the projection halves or doubles are not judged, and a prediction with no other piece is left out.
     """
-    pieces = Segments.of(shapely.segmentize(predicted, 2.0))
-    projected = walls.nearest(pieces.end)[1] - walls.nearest(pieces.start)[1]
-    stretch = np.abs(projected / pieces.vector)
-    judged = (stretch > 0.5) & (stretch < 2)
     largest = np.full(len(predicted), -1.0)
-    np.maximum.at(largest, pieces.polygon[judged], _degrees_between(pieces.vector[judged], projected[judged]))
+    for first, pieces in _cut(predicted, 2.0):
+        projected = walls.nearest(pieces.end)[1] - walls.nearest(pieces.start)[1]
+        stretch = np.abs(projected / pieces.vector)
+        judged = (stretch > 0.5) & (stretch < 2)
+        angles = _degrees_between(pieces.vector[judged], projected[judged])
+        np.maximum.at(largest, first + pieces.polygon[judged], angles)
     return largest[largest >= 0]
+
+
+def _cut(polygons: np.ndarray, length: float) -> Iterator[tuple[int, Segments]]:
+    """Cut outlines into short pieces, in batches, since they may be kilometres long. Give each batch's first index."""
+    _, firsts = np.unique(shapely.length(polygons).cumsum() // (length * _PIECES_AT_ONCE), return_index=True)
+    for first, batch in zip(firsts, np.split(polygons, firsts[1:]), strict=True):
+        yield first, Segments.of(shapely.segmentize(batch, length))
 
 
 def _degrees_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:

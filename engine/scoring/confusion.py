@@ -92,7 +92,7 @@ def _meanings(
     true -= ignore
     predictable = {*found, *predicted.class_names} - {predicted.nodata}
     is_class = IGNORE in truth.class_names or (IGNORE in predictable and not _is_mask(predictable))
-    if IGNORE in true and IGNORE != truth.nodata and not is_class and not _is_mask(true):
+    if IGNORE in true and truth.nodata != IGNORE and not is_class and not _is_mask(true):
         log.warning("%s: the value 255 is taken to mean 'ignore', as in training", truth.name)
         true.remove(IGNORE)
     true_class = _of_raster(truth, true, predictable)

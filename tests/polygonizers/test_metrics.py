@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shapely import affinity, box
 
-from polygonizers import PolygonTally, compare_layers, compare_polygons, metrics, score_polygons
+from polygonizers import PolygonTally, compare_layers, compare_polygons, metrics, outline_errors, score_polygons
 from polygonizers.nearest import Segments
 
 
@@ -95,6 +95,7 @@ def test_blocks_of_wkb_add_up_to_the_whole(seed, monkeypatch):
     ground, sureness = shapely.Point(150, 150).buffer(170), np.random.default_rng(seed).random(len(predicted))
     whole = compare_polygons(truth, predicted, ground, sureness)
     monkeypatch.setattr(metrics, "_BLOCK", 20)
+    monkeypatch.setattr(outline_errors, "_PIECES_AT_ONCE", 100)
     blocks = list(compare_layers(shapely.to_wkb(truth), shapely.to_wkb(predicted), ground, sureness))
     assert len(blocks) > 8
     assert sum((block.tally for block in blocks), PolygonTally()).scores() == pytest.approx(whole.tally.scores())
