@@ -44,14 +44,14 @@ class Recolouring(nn.Module):
             if image.is_cpu and image.dtype == torch.float32 and (steps := _light_steps(operation, params)):
                 # The usual case, and bound by memory: one sample at a time stays in the cache.
                 for sample, factors in zip(chosen, steps, strict=True):
-                    self._apply(image[sample : sample + 1], operation, partial(_adjust_light, steps=factors))
+                    self._change(image[sample : sample + 1], operation, partial(_adjust_light, steps=factors))
                 return
         picked = torch.stack([image[sample] for sample in chosen]).float()
-        self._apply(picked, operation, change)
+        self._change(picked, operation, change)
         for sample, changed in zip(chosen, picked, strict=True):
             image[sample] = changed
 
-    def _apply(self, image: Tensor, operation: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    def _change(self, image: Tensor, operation: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
         unit = (image if self._from_zero else image.sub_(self.low)).div_(self.span)
         shown = unit.clone() if isinstance(operation, _UNBOUNDED) else unit.clamp(0, 1)
         if may_have_gaps(shown):

@@ -44,7 +44,7 @@ def augmentation(*operations, bands=3, low=0.0, high=255.0):
     torch.manual_seed(1)
     return BatchAugmentation(
         operations, SimpleNamespace(band_names="b" * bands, low=[low] * bands, high=[high] * bands)
-    )
+    ).to("cpu")
 
 
 def coordinates(count=4, height=SIDE, width=SIDE):
