@@ -10,6 +10,7 @@ import numpy as np
 
 from .bands import name_key
 from .clouds import is_cloud_mask
+from .errors import DataError
 from .paths import natural_order
 from .raster_file import RasterFile
 
@@ -67,7 +68,11 @@ def _spectral_order(file: BandFile) -> tuple[object, ...]:
 
 def _lie_on_each_other(*paths: str) -> bool:
     """Names are not enough: map sheets are called B1 and B2 too."""
-    first, second = files = [RasterFile(path) for path in paths]
+    try:
+        first, second = files = [RasterFile(path) for path in paths]
+    except DataError:
+        # Opening the scene will name the bad file, without stopping the search for others.
+        return True
     if any(file.count != 1 for file in files) or first.grid.crs != second.grid.crs:
         return False
     if not (first.grid.is_placed and second.grid.is_placed):

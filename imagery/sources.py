@@ -49,9 +49,7 @@ class Source:
     @property
     def files(self) -> list[Path]:
         """The files on disk that hold its pixels."""
-        names = [path for _, path in self.band_files] or [self.path]
-        if suffix_of(self.path) == ".vrt":
-            names = RasterFile(self.path).files()
+        names = [path for _, path in self.band_files] or [self.path, *_parts_of(self.path)]
         paths = [Path(name) for name in dict.fromkeys(map(file_on_disk, names))]
         inside = sorted(file for path in paths if path.is_dir() for file in path.rglob("*"))
         return [path for path in paths + inside if path.is_file()]
@@ -125,18 +123,36 @@ def _among(paths: list[str], container: str | None = None) -> list[Source]:
     found = _with_stacks([Source(file) for file in files])
     if container and len(found) == 1 and found[0].band_files:
         found = [Source(container, found[0].band_files)]
-    unpacked = {Source(path).stem for path in paths if os.path.isdir(path)}
-    for path in paths:
-        if os.path.isdir(path) or (is_archive(path) and Source(path).stem not in unpacked and is_product_archive(path)):
-            found += scenes_inside(path)
+    folders = [path for path in paths if os.path.isdir(path)]
+    unpacked = {Source(folder).stem for folder in folders}
+    for folder in folders:
+        found += scenes_inside(folder)
+    for archive in filter(is_archive, paths):
+        if Source(archive).stem not in unpacked:
+            found += _products_in(archive)
     return found
+
+
+def _products_in(archive: str) -> list[Source]:
+    try:
+        return scenes_inside(archive) if is_product_archive(archive) else []
+    except DataError:
+        # A broken download fails when it is opened, without stopping the search for others.
+        return [Source(archive)]
+
+
+def _parts_of(path: str) -> list[str]:
+    """The files that a VRT refers to. A broken one has none, and fails when it is opened."""
+    try:
+        return RasterFile(path).files()[1:] if suffix_of(path) == ".vrt" else []
+    except DataError:
+        return []
 
 
 def _without_copies(files: list[str]) -> list[str]:
     """Leave out the parts of a VRT that is among the files, and the picture that previews a map of the same name."""
     maps = {os.path.splitext(file)[0] for file in files if suffix_of(file) in MAP_SUFFIXES}
-    mosaics = [file for file in files if suffix_of(file) == ".vrt"]
-    parts = {os.path.abspath(part) for mosaic in mosaics for part in RasterFile(mosaic).files()[1:]}
+    parts = {os.path.abspath(part) for file in files for part in _parts_of(file)}
     previews = {file for file in files if suffix_of(file) in PICTURE_SUFFIXES and os.path.splitext(file)[0] in maps}
     copies = previews | {file for file in files if os.path.abspath(file) in parts}
     if copies:

@@ -1,5 +1,6 @@
 """Writing polygons as they come, in bounded memory, with nothing under the final name until all are there."""
 
+import json
 import logging
 import os
 import re
@@ -31,6 +32,9 @@ LEFTOVERS = {
 }
 POLYGONS_HELD = 10_000
 
+# Polygons from a plain picture are in pixels, on purpose.
+warnings.filterwarnings("ignore", "'crs' was not provided")
+
 
 class VectorWriter:
     """Writes one layer, in the format that the suffix names. It replaces any earlier file when it is closed.
@@ -50,7 +54,7 @@ class VectorWriter:
             raise ValueError(f"{path}: polygons can be written as {', '.join(DRIVERS)}")
         self.count = 0
         self._driver = DRIVERS[self.path.suffix.lower()]
-        self._wkt = CRS.from_user_input(crs).to_wkt(version="WKT2_2019") if crs else None
+        self._wkt = _wkt_of(CRS.from_user_input(crs)) if crs else None
         if self._driver == "GeoJSON" and self._wkt and self._wkt.startswith("ENGCRS"):
             raise ValueError(f"{path}: GeoJSON needs longitude and latitude, which a site grid lacks. Write a .gpkg.")
         # GeoPackage refuses names that start with punctuation, or as its own tables do.
@@ -108,7 +112,7 @@ class VectorWriter:
         shutil.rmtree(self._drafts, ignore_errors=True)
 
     def _flush(self) -> None:
-        nothing = [np.empty(0, kind) for kind in (np.object_, *self._types.values())]
+        nothing: list[np.ndarray] = [np.empty(0, kind) for kind in (np.object_, *self._types.values())]
         wkb, *columns = (np.concatenate(parts) for parts in zip(nothing, *self._held, strict=True))
         with self._writing():
             pyogrio.raw.write(
@@ -163,8 +167,15 @@ class VectorWriter:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "'crs' was not provided")
-                yield
+            yield
         except (DataSourceError, DataLayerError) as error:
             raise OSError(f"{self.path} could not be written: {error}") from error
+
+
+def _wkt_of(crs: CRS) -> str:
+    if crs.is_projected and crs.linear_units_factor[1] != 1:
+        # Unless it has some code, GDAL gives a UTM zone in feet the EPSG code of that zone in metres.
+        definition = crs.to_dict(projjson=True)
+        definition.get("source_crs", definition).setdefault("id", {"authority": "CUSTOM", "code": 100000})
+        crs = CRS.from_user_input(json.dumps(definition))
+    return crs.to_wkt(version="WKT2_2019")

@@ -48,6 +48,19 @@ def test_a_vrt_stands_for_its_parts(write_raster, tmp_path):
     np.testing.assert_array_equal(open_raster(source).read()[0], PIXELS)
 
 
+def test_a_broken_file_does_not_stop_the_search(write_raster, tmp_path):
+    write_raster("good.tif", PIXELS)
+    write_raster("scene/B03.tif", PIXELS)
+    broken = ("mosaic.vrt", "scene/B02.tif", "download.zip")
+    for name in broken:
+        (tmp_path / name).write_text("cut short")
+    good, *others = find_rasters(tmp_path)
+    assert open_raster(good).width == 4
+    for source, name in zip(others, broken, strict=True):
+        with pytest.raises(DataError, match=name):
+            open_raster(source)
+
+
 def test_a_zip_of_tiles(write_raster, tmp_path):
     for name in "ab":
         write_raster(f"tiles/{name}.tif", PIXELS)

@@ -73,11 +73,16 @@ def test_geojson_of_a_site_grid_is_refused_at_once(tmp_path):
         VectorWriter(tmp_path / "a.geojson", 'LOCAL_CS["site",UNIT["metre",1]]')
 
 
-def test_a_crs_without_a_code_is_kept(tmp_path):
-    crs = CRS.from_proj4("+proj=laea +lat_0=47.3 +lon_0=11.1 +ellps=GRS80 +units=m")
-    with VectorWriter(tmp_path / "a.gpkg", crs) as writer:
+@pytest.mark.parametrize("name", ["a.gpkg", "a.fgb"])
+@pytest.mark.parametrize(
+    "text",
+    ["+proj=laea +lat_0=47.3 +lon_0=11.1 +ellps=GRS80", "+proj=utm +zone=33 +datum=WGS84 +units=ft", "EPSG:2263"],
+)
+def test_any_crs_is_kept(tmp_path, name, text):
+    crs = CRS.from_user_input(text)
+    with VectorWriter(tmp_path / name, crs) as writer:
         writer.write(HOUSES)
-    assert CRS.from_user_input(pyogrio.read_info(tmp_path / "a.gpkg")["crs"]) == crs
+    assert CRS.from_user_input(pyogrio.read_info(tmp_path / name)["crs"]) == crs
 
 
 def test_a_shapefile_loses_its_old_sidecars(tmp_path):
