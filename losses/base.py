@@ -56,10 +56,14 @@ class Loss(nn.Module):
         self.norm_totals.zero_()
 
     @torch.no_grad()
-    def update_norm(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
-        """Take a batch of `nums` samples into the norm, which is the term's mean over all samples so far."""
+    def observe(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
+        """Count a batch of `nums` samples toward the norm, which `sync` then sets."""
         self.norm_totals[0] += nums * self(pred_batch, gt_batch, normalize=False)[0].item()
         self.norm_totals[1] += nums
+
+    def update_norm(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
+        """Take a batch of `nums` samples into the norm, which is the term's mean over all samples so far."""
+        self.observe(pred_batch, gt_batch, nums)
         self._set_norm()
 
     def sync(self, world_size: int) -> None:
@@ -67,7 +71,7 @@ class Loss(nn.Module):
         if world_size > 1:
             dist.all_reduce(self.norm_totals)
             self.norm_totals /= world_size  # So that a second call changes nothing.
-            self._set_norm()
+        self._set_norm()
 
     def _set_norm(self) -> None:
         weighted_sum, samples = self.norm_totals.tolist()

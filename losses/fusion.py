@@ -1,11 +1,12 @@
 """`torch.compile` for a function of a prediction and a batch, with few graphs and a way back to eager."""
 
-import functools
 import importlib.util
+import itertools
 import logging
 import os
 import shutil
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,13 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from .batches import Batch
+from .batches import Batch, device_of
 
 log = logging.getLogger(__name__)
 
 OPTIONS: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}  # Fused multiply-add.
+
+_copies = itertools.count()
 
 
 def can_compile(device: str | torch.device = "cpu") -> bool:
@@ -31,26 +34,32 @@ def can_compile(device: str | torch.device = "cpu") -> bool:
 class Fused:
     """Calls a function compiled, or as it is from the first time that compiling fails."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.compiled: Callable[..., Any] | None = None
         self.failed = False
 
-    def __call__(self, function: Callable[..., Any], pred: Batch, gt: Batch, *arguments: Any) -> Any:
+    def __call__(self, pred: Batch, gt: Batch, *arguments: Any) -> Any:
         if self.failed:
-            return function(pred, gt, *arguments)
+            return self.function(pred, gt, *arguments)
         try:
+            if self.compiled is None and not can_compile(device_of(pred)):
+                raise OSError(f"found no compiler for {device_of(pred)}")
+            self.compiled = self.compiled or torch.compile(_copy_of(self.function), fullgraph=True, options=OPTIONS)
             # Store nothing for the backward pass: working a plane out again is quicker than writing and reading it.
             with torch._functorch.config.patch(activation_memory_budget=0.0):
-                return _compiled(function)(_uniform(pred), _uniform(gt), *arguments)
+                return self.compiled(_uniform(pred), _uniform(gt), *arguments)
         except Exception as error:
-            result = function(pred, gt, *arguments)  # If the fault is in the input, this raises its plain error.
+            result = self.function(pred, gt, *arguments)  # If the fault is in the input, this raises its plain error.
             log.warning("The loss runs uncompiled, and so more slowly: %s", str(error).strip().partition("\n")[0])
             self.failed = True
             return result
 
 
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, options=OPTIONS)
+def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile keeps its limit on graphs, and the sizes that it has seen vary, by code object and name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return types.FunctionType(code, function.__globals__)
 
 
 def _uniform(batch: Batch) -> Batch:

@@ -33,9 +33,10 @@ class MultiLoss(nn.Module):
         super().__init__()
         if not loss_funcs or len(loss_funcs) != len(weights):
             raise ValueError(f"MultiLoss needs a weight for each loss: got {len(weights)} for {len(loss_funcs)} losses")
-        terms = [loss if isinstance(loss, Loss) else LossWrapper(loss) for loss in loss_funcs]
+        named = [loss if isinstance(loss, Loss) else LossWrapper(loss) for loss in loss_funcs]
+        terms = [_unwrapped(term) for term in named]
         self.loss_funcs = nn.ModuleList(terms)
-        self.terms = dict(zip(_distinct(term.name for term in terms), terms, strict=True))
+        self.terms = dict(zip(_distinct(term.name for term in named), terms, strict=True))
         self.epoch_thresholds = [float(epoch) for epoch in epoch_thresholds or ()]
         if any(a >= b for a, b in itertools.pairwise(self.epoch_thresholds)):
             raise ValueError(f"epoch_thresholds must increase: {self.epoch_thresholds}")
@@ -64,6 +65,10 @@ class MultiLoss(nn.Module):
         asking: list[Any] = [module for module in self.modules() if getattr(module, "use_mixup", False)]
         return asking[0].mixup_alpha if asking else None
 
+    @property
+    def calibrated(self) -> bool:
+        return any(term.norm_totals[1] > 0 for term in self.terms.values())
+
     def check_activation(self, activation: str) -> None:
         for term in self.terms.values():
             term.check_activation(activation)
@@ -78,8 +83,8 @@ class MultiLoss(nn.Module):
 
     def compile(self) -> "MultiLoss":  # type: ignore[override]
         """Fuse the fusable terms, forward and backward, at the next call that needs gradients."""
-        if any(term.fusable for term in self.terms.values()):
-            self._fused = Fused()
+        if self._fused is None and any(term.fusable for term in self.terms.values()):
+            self._fused = Fused(_evaluate_together)
         return self
 
     def forward(
@@ -109,7 +114,7 @@ class MultiLoss(nn.Module):
             # Our terms work out just the gradients that they need, in a layout that fuses better.
             arguments = fusable, [step for step in steps if not isinstance(step, ComputeSegGrads)], normalize
             if self._fused is not None and torch.is_grad_enabled():
-                results |= self._fused(_evaluate_together, pred, gt, *arguments)
+                results |= self._fused(pred, gt, *arguments)
             else:
                 results |= _evaluate_together(pred, gt, *arguments)
         if others:
@@ -122,10 +127,14 @@ class MultiLoss(nn.Module):
             term.reset_norm()
 
     @torch.no_grad()
-    def update_norm(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
+    def observe(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
         pred, gt = _pre_processed(self.pre_processes, in_float32(pred_batch), in_float32(gt_batch))
         for term in self.terms.values():
-            term.update_norm(pred, gt, nums)
+            term.observe(pred, gt, nums)
+
+    def update_norm(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
+        self.observe(pred_batch, gt_batch, nums)
+        self.sync(1)
 
     def sync(self, world_size: int) -> None:
         for term in self.terms.values():
@@ -134,6 +143,11 @@ class MultiLoss(nn.Module):
 
 def as_multiloss(loss: nn.Module) -> MultiLoss:
     return loss if isinstance(loss, MultiLoss) else MultiLoss([loss], [1.0])
+
+
+def _unwrapped(term: Loss) -> Loss:
+    """A wrapper around a `Loss` only lends it a name."""
+    return _unwrapped(term.loss_func) if isinstance(term, LossWrapper) and isinstance(term.loss_func, Loss) else term
 
 
 def _evaluate_together(
@@ -151,13 +165,13 @@ def _pre_processed(steps: Sequence[PreProcess], pred: Any, gt: Any) -> tuple[Any
 
 
 def _all_ours(terms: Iterable[Loss]) -> bool:
-    return all(type(part).__module__.startswith(f"{__package__}.") for term in terms for part in term.modules())
+    return all(type(term).__module__.startswith(f"{__package__}.") for term in terms)
 
 
 def _zeros_from(pred: Batch | Tensor) -> list[Tensor]:
     """Zeros that depend on each output, so that a head whose terms are switched off still gets DDP its gradient."""
     outputs = [pred] if isinstance(pred, Tensor) else pred.values()
-    return [output.flatten(0, 0)[:0].sum() for output in outputs if isinstance(output, Tensor)]
+    return [output[:0].sum() for output in outputs if isinstance(output, Tensor) and output.ndim]
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

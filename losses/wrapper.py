@@ -26,8 +26,6 @@ class LossWrapper(Loss):
             raise ValueError(f"The loss '{self.name}' must give one number, so it can't have reduction: none")
         self.loss_func = loss_func
         self.convention = convention_of(loss_func)
-        if isinstance(loss_func, Loss):
-            self.targets, self.fusable = loss_func.targets, loss_func.fusable
 
     def forward(self, pred_batch: Any, gt_batch: Any, normalize: bool = True) -> tuple[Tensor, dict[str, Any]]:
         if isinstance(self.loss_func, Loss):
@@ -44,9 +42,7 @@ class LossWrapper(Loss):
         (self.loss_func if isinstance(self.loss_func, Loss) else super()).sync(world_size)
 
     def check_activation(self, activation: str) -> None:
-        if isinstance(self.loss_func, Loss):
-            self.loss_func.check_activation(activation)
-        elif self.convention.scores == "logits":
+        if self.convention.scores == "logits":
             raise ValueError(
                 f"{type(self.loss_func).__name__} takes logits, but the model has activation: {activation}. "
                 "Remove the model's activation."
@@ -108,14 +104,17 @@ class LossWrapper(Loss):
         return labels.long() if indices or (indices is None and channels > 1) else _one_hot(labels, scores), valid
 
     def _pointwise(self, scores: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        class_weights = self.loss_func.weight if isinstance(self.loss_func, nn.CrossEntropyLoss | nn.NLLLoss) else None
+        if class_weights is not None and len(class_weights) != scores.shape[1]:
+            raise ValueError(f"weight of '{self.name}' has {len(class_weights)} values for {scores.shape[1]} classes")
         values = self._variant(reduction="none")(scores, target)
         if values.ndim == valid.ndim:
             values = values.unsqueeze(1)
         loss = values.where(valid.unsqueeze(1), 0).sum()
         if self.loss_func.reduction == "sum":
             return loss
-        if isinstance(self.loss_func, nn.CrossEntropyLoss | nn.NLLLoss) and self.loss_func.weight is not None:
-            return loss / (self.loss_func.weight[target] * valid).sum().clamp_min(TINY)
+        if class_weights is not None:
+            return loss / (class_weights[target] * valid).sum().clamp_min(TINY)
         return loss / (valid.sum() * values.shape[1]).clamp_min(1)
 
     def _with_ignore_index(self, scores: Tensor, target: Tensor, valid: Tensor) -> Tensor:
