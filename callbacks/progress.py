@@ -9,7 +9,7 @@ from rich.progress import Progress as Bar
 
 from engine import Event, Handler, State, on
 
-HEADLINES = "loss", "iou", "accuracy", "quality"
+HEADLINES = "loss", "iou", "accuracy", "quality", "ap_50", "f1_50"
 
 
 class Progress(Handler):
@@ -52,7 +52,7 @@ class Progress(Handler):
 
     @on(Event.EVAL_END, phase="test", rank_zero=True)
     def _tested(self, state: State) -> None:
-        self._console.print(_headlines(state.fresh))
+        state.when_settled(lambda state: self._console.print(_headlines(state.fresh)))
 
     @on(Event.FIT_END, Event.EXCEPTION, rank_zero=True)
     def _close(self, state: State) -> None:
@@ -86,4 +86,6 @@ def _of(count: int, total: int | None) -> str:
 
 
 def _headlines(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name.partition("/")[0] in HEADLINES)
+    # Pixel accuracy says little beside IoU.
+    shown = set(HEADLINES) - ({"accuracy"} if any(name.startswith("iou/") for name in metrics) else set())
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name.partition("/")[0] in shown)

@@ -84,12 +84,13 @@ class Recorder:
         self.publish_steps()
         self.publish(self._epoch.results())
 
-    def publish(self, values: Mapping[str, float] = {}) -> None:
+    def publish(self, values: Mapping[str, float] = {}) -> dict[str, float]:
         """Make these values, and those that handlers have logged, the latest. All ranks must call it."""
         new = {**values, **average(self._world.gather(self._state.logged.pop()))}
         self._state.metrics.update(new)
         self._state.fresh.update(new)
         self.on_publish(new)
+        return new
 
     def _parts(self) -> dict[str, Any]:
         epoch = self._epoch

@@ -181,8 +181,7 @@ class Trainer:
             results = {key: value for tally in (total, *regions.values()) for key, value in tally.results().items()}
             self._recorder.publish(results)
             self._emit(Event.EVAL_END)
-            self._recorder.publish()
-            return results
+            return results | self._recorder.publish()
 
     def _check_sanity(self, val: Mapping[str, Feed]) -> None:
         """Validate a few batches, so that a fault shows now and not after an epoch. No value is kept."""

@@ -44,7 +44,7 @@ def step_seconds(data: Path, steps: int = 9, crop_size: int = 256, compile: bool
         models.FrameFieldModel(smp.Unet("tu-resnet18", encoder_weights=None)),
         loss,
         preprocessing=preprocessing,
-        augmentation={"train": imagery.BatchAugmentation(operations, preprocessing)},
+        augmentation={"train": imagery.BatchAugmentation(operations, preprocessing, inplace=True)},
     )
     ends = []
 

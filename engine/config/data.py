@@ -87,9 +87,8 @@ class Datasets:
                 where = f"{phase}_dataset.gpu_augmentation_list"
                 operations = targets.build(block.gpu_augmentation_list, where)
                 with targets.blaming(where):
-                    built[phase] = imagery.BatchAugmentation(
-                        operations, self.preprocessing or foreign.as_is(self.train)
-                    )
+                    preprocessing = self.preprocessing or foreign.as_is(self.train)
+                    built[phase] = imagery.BatchAugmentation(operations, preprocessing, inplace=True)
         return built
 
     def loaders(self, device: torch.device) -> tuple[DataLoader[Any], DataLoader[Any] | None, dict[str, Any]]:

@@ -1,0 +1,109 @@
+"""Kill a run's processes with SIGKILL at random moments, resume it each time, and compare it with an unbroken run.
+
+    python scripts/kill_and_resume.py [--kills 50] [--ranks 1]
+
+It saves after every step, so that many kills land in the middle of writing a checkpoint. Linux only.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import imagery
+
+CONFIG = """
+model:
+  _target_: models.FrameFieldModel
+  segmentation_model:
+    {_target_: segmentation_models_pytorch.Unet, encoder_name: tu-test_resnet, encoder_weights: null,
+     encoder_depth: 3, decoder_channels: [8, 8, 8], drop_path_rate: 0.2}
+train_dataset:
+  _target_: imagery.SceneDataset
+  images: train.tif
+  labels: buildings.gpkg
+  crop_size: 32
+  samples_per_epoch: 42
+  data_loader: {num_workers: 1}
+  gpu_augmentation_list:
+    - {_target_: kornia.augmentation.RandomRotation, degrees: 90.0}
+    - {_target_: kornia.augmentation.ColorJitter, brightness: 0.2}
+val_dataset: {_target_: imagery.SceneDataset, images: val.tif, labels: buildings.gpkg, crop_size: 64}
+scheduler_list: [{scheduler: {_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, patience: 1}}]
+hyperparameters: {batch_size: 4, warmup_epochs: 1}
+trainer: {accumulate_grad_batches: 2, log_every_n_steps: 3, accelerator: cpu, compile: false}
+callbacks:
+  - {_target_: callbacks.EMACallback, decay: 0.9}
+  - {_target_: callbacks.MixStyleCallback, stages: [0]}
+  - {_target_: callbacks.WarmupCallback, warmup_epochs: 1}
+  - {_target_: callbacks.ModelCheckpoint, every_n_train_steps: 1}
+"""
+
+
+def kill_everything_in(folder: Path) -> None:
+    """torchrun gives each rank a process group of its own, so the run's processes are found by their folder."""
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with contextlib.suppress(OSError):
+            if link.readlink() == folder:
+                os.kill(int(link.parent.name), signal.SIGKILL)
+
+
+def changed(path: Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
+def main(folder: Path, kills: int, ranks: int, seed: int) -> int:
+    imagery.write_town(folder, width=192, train_height=128, val_height=64)
+    (folder / "cfg.yaml").write_text(CONFIG)
+    command = [sys.executable, "-m", "engine.train", "cfg.yaml", "--resume", f"trainer.devices={ranks}"]
+    command.append(f"trainer.max_epochs={kills * ranks + 2}")
+    quiet = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+    subprocess.run([*command, "output_dir=whole"], check=True, cwd=folder, stdout=subprocess.DEVNULL)
+    whole = torch.load(folder / "whole/checkpoints/last.ckpt", weights_only=True)
+    step_seconds = whole["training"]["shared"]["state"]["elapsed"] / whole["step"]
+    chance, last, mid_save = random.Random(seed), folder / "broken/checkpoints/last.ckpt", 0
+    for kill in range(1, kills + 1):
+        run = subprocess.Popen([*command, "output_dir=broken"], **quiet)
+        # Most of a short life is spent importing, so four kills in five wait until training is under way.
+        awaited = last if kill % 5 else folder / "broken/config.yaml"
+        before = changed(awaited)
+        while changed(awaited) == before and run.poll() is None:
+            time.sleep(0.01)
+        time.sleep(chance.uniform(0, 4 * step_seconds))
+        if run.poll() is not None:
+            sys.exit(f"The run ended by itself, with status {run.returncode}, before kill {kill}.")
+        kill_everything_in(folder)
+        run.wait()
+        mid_save += any(last.parent.glob(".*.partial"))
+        steps = {path.name: torch.load(path, weights_only=True)["step"] for path in last.parent.glob("*.ckpt")}
+        print(f"kill {kill}: {steps}", flush=True)
+    subprocess.run([*command, "output_dir=broken"], check=True, **quiet)
+
+    broken = torch.load(last, weights_only=True)
+    torch.testing.assert_close(broken["state_dict"], whole["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        broken["training"]["shared"]["task"], whole["training"]["shared"]["task"], rtol=0, atol=0
+    )
+    if (folder / "broken/metrics.csv").read_text() != (folder / "whole/metrics.csv").read_text():
+        sys.exit("The weights are identical, but metrics.csv differs.")
+    print(
+        f"After {kills} kills ({mid_save} while saving) and {broken['step']} steps, weights and metrics are identical."
+    )
+    return 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for option, default in ("--kills", 50), ("--ranks", 1), ("--seed", 0):
+        parser.add_argument(option, type=int, default=default)
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(scratch).resolve(), **vars(parser.parse_args())))
