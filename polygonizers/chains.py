@@ -63,9 +63,10 @@ class ChainMethod(Method):
         values, places = rings.cracks.values, rings.cracks.x + 1j * rings.cracks.y
         points, contour = (places + (values[:, k] + 1j * values[:, k + 1]) for k in (0, 4))
         # The length term pulls walls inward, so the outer ones are put back on the contour.
-        columns = points, np.where(np.isnan(contour), points, contour), values[:, 2] > 0, values[:, 3] > 0
+        anchors = np.where(np.isnan(contour), points, contour)
+        pinned, fixed = values[:, 2] > 0, values[:, 3] > 0
         spans = map(slice, rings.starts[:-1].tolist(), rings.starts[1:].tolist())
-        corners = [simplify_ring(*(column[span] for column in columns), self.tolerance) for span in spans]
+        corners = [simplify_ring(points[s], anchors[s], pinned[s], fixed[s], self.tolerance) for s in spans]
         xy = _snap(np.concatenate(corners).view(np.float64).reshape(-1, 2))
         return make_outlines(rings.ids, xy, np.cumsum([0, *map(len, corners)]), rings.bottoms)
 

@@ -52,13 +52,20 @@ class Energy(NamedTuple):
         pixel = np.floor(place)
         n, m = len(nodes), len(edges)
         return cls(
-            *_plain(interior, field),
-            _f32(level),
-            *_plain(pixel, place - pixel, free),
-            np.require(edges.T, np.uint32, "C"),
-            *_plain(np.zeros((2, n)), np.full((2, n), np.inf), np.zeros((4, n))),
-            *_plain(np.full((2, m), np.inf), np.zeros((4, m))),
-            *_plain(pixel[:, edges[:, 1]] - pixel[:, edges[:, 0]], np.zeros((2, m))),
+            interior=_plain(interior),
+            field=_plain(field),
+            level=_f32(level),
+            pixel=_plain(pixel),
+            shift=_plain(place - pixel),
+            free=_plain(free),
+            edges=np.ascontiguousarray(edges.T, np.uint32),
+            slope=np.zeros((2, n), _f32),
+            node_cell=np.full((2, n), np.inf, _f32),
+            node_values=np.zeros((4, n), _f32),
+            edge_cell=np.full((2, m), np.inf, _f32),
+            edge_values=np.zeros((4, m), _f32),
+            span=_plain(pixel[:, edges[:, 1]] - pixel[:, edges[:, 0]]),
+            pull=np.zeros((2, m), _f32),
         )
 
     def descend(self, weights: np.ndarray, rates: np.ndarray, alpha: float = 0.0) -> np.ndarray:
@@ -66,18 +73,18 @@ class Energy(NamedTuple):
 
         The steps are RMSprop's if there is an `alpha`, and else plain gradient descent.
         """
-        _descend(self, *_plain(weights, rates), _f32(alpha))
+        _descend(self, _plain(weights), _plain(rates), _f32(alpha))
         return (self.pixel + self.shift.astype(np.float64) + 0.5)[::-1].T
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         """Return the gradient by (x, y). The field is read at the pixel under each edge's middle."""
-        _gradient(self, *_plain(weights))
+        _gradient(self, _plain(weights))
         return self.slope[::-1].T.copy()
 
 
-def _plain(*arrays: np.ndarray) -> list[np.ndarray]:
+def _plain(array: np.ndarray) -> np.ndarray:
     """One type and layout, so that the loops compile once."""
-    return [np.require(array, _f32, "CW") for array in arrays]
+    return np.require(array, _f32, ("C", "W"))
 
 
 @jit

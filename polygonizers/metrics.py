@@ -276,4 +276,4 @@ def _decode(polygons: np.ndarray) -> np.ndarray:
 
 
 def _ratio(total: float, count: float) -> float | None:
-    return total / count if count else None
+    return round(total / count, 9) if count else None  # Rounding errors must not lift a perfect score above 1.

@@ -55,7 +55,7 @@ def confusion_scores(
     if unpredicted:
         log.warning("%s has no data on %d labelled pixels, which are left out", predicted.name, unpredicted)
 
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"value": value, "name": names.get(value, str(value)), **_class_scores(matrix, i)} for value, i in index.items()
     ]
     present = [row for row in rows if row["iou"] is not None]

@@ -26,8 +26,11 @@ class Layer:
     bounds: np.ndarray = field(init=False)
 
     @classmethod
-    def read(cls, path: str, layer: str | None, where: str | None, column: str | None = None) -> "Layer":
-        features = read_features(path, layer, where, [column] if column else [])
+    def read(
+        cls, path: str, layer: str | None, where: str | None, column: str | None, optional: bool = False
+    ) -> "Layer":
+        wanted = [column] if column else []
+        features = read_features(path, layer, where, [] if optional else wanted, optional_fields=wanted)
         return cls(redact(path), features.wkb, features.fids, features.crs, features.columns.get(column or ""))
 
     def __post_init__(self) -> None:
@@ -87,19 +90,20 @@ def scored_ground(grid: Grid, options: Options, whole: shapely.Geometry | None =
         options.refuse("area_layer", reason="needs --area")
     for path, limit in limits.items():
         ground = to_pixels(limit, grid) if ground is None else ground & to_pixels(limit, grid)
-        if not ground.area:
+        if not shapely.area(ground):
             raise DataError(f"{redact(str(path))} leaves no ground to score. Check its place and its CRS.")
     return ground
 
 
 def local_crs(*layers: Layer) -> CRS | None:
-    """Return a projection in true metres around the first layer that lies somewhere on Earth."""
+    """Return a projection in true metres around the first layer that lies on Earth. One with no CRS gets that one's."""
     for layer in layers:
-        corners = layer.bounds[np.isfinite(layer.bounds).all(axis=1), :2]
-        if len(corners) and (crs := trusted_crs(layer.name, layer.crs, None, layer.extent)):
+        if layer.extent and (crs := trusted_crs(layer.name, layer.crs, None, layer.extent)):
             # A mean would land on the other side of the world for a layer across the antimeridian.
-            middle = np.quantile(corners, [0.5], axis=0, method="lower")
+            middle = np.nanquantile(layer.bounds[:, :2], [0.5], axis=0, method="lower")
             longitude, latitude = transform_points(crs, LONGITUDE_LATITUDE, *middle.T)[:, 0]
             if np.isfinite(latitude):
+                for each in layers:
+                    each.crs = trusted_crs(each.name, each.crs, crs, each.extent) or crs
                 return CRS.from_dict(proj="stere", lon_0=float(longitude), lat_0=float(latitude), datum="WGS84")
     return None

@@ -27,7 +27,7 @@ def score_layers(truth_path: str, prediction_path: str, options: Options) -> dic
     options.refuse("class_field", "ignore", reason="is for rasters. To score one class of polygons, use --truth-where.")
     if options.changes:
         _refuse_overwriting(Path(options.changes), truth_path, prediction_path, options.area)
-    truth = Layer.read(truth_path, options.truth_layer, options.truth_where)
+    truth = Layer.read(truth_path, options.truth_layer, options.truth_where, None)
     predicted = _read_prediction(prediction_path, options)
     grid, unit, pixel = _frame(truth, predicted, options)
     ground = scored_ground(grid, options, shapely.box(0, 0, grid.width, grid.height) if options.grid else None)
@@ -53,17 +53,16 @@ def score_layers(truth_path: str, prediction_path: str, options: Options) -> dic
 
 
 def _read_prediction(path: str, options: Options) -> Layer:
-    source = path, options.prediction_layer, options.prediction_where
-    try:
-        layer = Layer.read(*source, options.score_field or "score")
-    except DataError:
-        if options.score_field:
-            raise
-        return Layer.read(*source)
+    field = options.score_field or "score"
+    layer = Layer.read(
+        path, options.prediction_layer, options.prediction_where, field, optional=not options.score_field
+    )
+    if layer.values is None:
+        return layer
     try:
         layer.values = np.nan_to_num(np.asarray(layer.values, np.float64), nan=-np.inf)
     except (TypeError, ValueError):
-        raise DataError(f"{layer.name}: the field {options.score_field or 'score'!r} must hold numbers") from None
+        raise DataError(f"{layer.name}: the field {field!r} must hold numbers") from None
     return layer
 
 
@@ -76,9 +75,6 @@ def _frame(truth: Layer, predicted: Layer, options: Options) -> tuple[Grid, str,
         raise ValueError(f"--pixel-size must be above 0, not {options.pixel_size}")
     crs = local_crs(truth, predicted)
     pixel = options.pixel_size or (PIXEL_SIZE if crs else 1.0)
-    if crs:
-        # A layer that names no CRS is taken to be in the other's.
-        truth.crs, predicted.crs = truth.crs or predicted.crs, predicted.crs or truth.crs
     return Grid(0, 0, crs, Affine.scale(pixel, -pixel)), "m" if crs else "units", pixel
 
 

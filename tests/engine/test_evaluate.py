@@ -180,6 +180,15 @@ def test_without_a_grid_distances_are_metres_on_the_ground(crs, layer, run):
     assert run(truth, found, "--area", layer("a.geojson", [box(0, 0, 50, 50)], "EPSG:4326"))["true"] == 2
 
 
+@pytest.mark.filterwarnings("ignore:'crs' was not provided")
+@pytest.mark.parametrize("name", ["p.shp", "p.geojson"])
+def test_a_layer_with_no_crs_takes_the_others(name, layer, run):
+    bare = layer(name, TRUE_HOUSES, None)
+    assert run(layer("t.gpkg", TRUE_HOUSES), bare).items() >= {("quality", 1), ("unit", "m")}
+    assert f"{name} names no CRS" in run.warnings
+    assert run(bare, bare).items() >= {("quality", 1), ("unit", "units")}
+
+
 def test_invalid_empty_and_filtered_layers(layer, run, capsys):
     truth = layer("t.gpkg", TRUE_HOUSES, kind=["house", "house", "shed"])
     bow_tie = shapely.Polygon([(2, 2), (12, 12), (12, 2), (2, 12)])
