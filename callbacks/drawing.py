@@ -17,7 +17,7 @@ from imagery.bands import RGB, name_key
 Colour = tuple[int, int, int]
 Legend = Sequence[tuple[str, Colour]]
 
-IGNORED: Colour = (235, 235, 235)
+IGNORED: Colour = (160, 160, 160)
 _MARGIN, _LINE = 8, 22
 # Sentinel-2 names its visible bands by number. Landsat's B4, B3 and B2 are red, green and blue too.
 _VISIBLE_BANDS = (RGB, ("B04", "B03", "B02"), ("B4", "B3", "B2"))
@@ -52,7 +52,7 @@ def blend(base: np.ndarray, layers: np.ndarray, colours: Sequence[Colour], opaci
     """Paints each 0..1 layer over an H×W×3 picture, in its colour."""
     picture = base.astype(np.float32)
     for layer, colour in zip(np.nan_to_num(layers).clip(0, 1), colours, strict=False):
-        picture += (np.float32(colour) - picture) * (opacity * layer[..., None])
+        picture += (np.array(colour, np.float32) - picture) * (opacity * layer[..., None])
     return picture.astype(np.uint8)
 
 

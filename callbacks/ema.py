@@ -28,6 +28,7 @@ class EMACallback(Handler):
     @on(Event.FIT_START)
     def _copy_model(self, state: State) -> None:
         self.model = state.eval_model = copy.deepcopy(state.model).requires_grad_(False).eval()
+        self._parameters: tuple[list[Tensor], list[Tensor]]
         self._parameters = list(self.model.parameters()), list(state.model.parameters())
         # Buffers that aren't saved are caches, which the copy keeps for itself.
         self._saved = set(self.model.state_dict())

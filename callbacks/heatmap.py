@@ -15,7 +15,7 @@ def heatmap(values: np.ndarray, names: Sequence[str], title: str, unit: str, siz
     figure = Figure(size, dpi=80, layout="constrained")
     canvas, axes = FigureCanvasAgg(figure), figure.subplots()
     shares = values.dtype.kind == "f"
-    font = {"fontsize": min(14, 45 * min(size) / len(names))}
+    font = min(14, 45 * min(size) / len(names))
     seaborn.heatmap(
         values,
         ax=axes,
@@ -32,8 +32,8 @@ def heatmap(values: np.ndarray, names: Sequence[str], title: str, unit: str, siz
     )
     # Matplotlib would read what lies between two dollar signs in a name as a formula.
     middles = np.arange(len(names)) + 0.5
-    axes.set_xticks(middles, names, parse_math=False, rotation=40, ha="right", rotation_mode="anchor", **font)
-    axes.set_yticks(middles, names, parse_math=False, rotation=0, **font)
+    axes.set_xticks(middles, names, parse_math=False, rotation=40, ha="right", rotation_mode="anchor", fontsize=font)
+    axes.set_yticks(middles, names, parse_math=False, rotation=0, fontsize=font)
     axes.set_xlabel("Predicted", fontsize=14)
     axes.set_ylabel("True", fontsize=14)
     axes.set_title(title, fontsize=16)

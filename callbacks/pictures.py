@@ -16,7 +16,7 @@ from imagery import IGNORE
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MAPS = ("interior", (60, 140, 255)), ("edge", (255, 70, 60)), ("vertex", (255, 255, 255))
-_WRONG, _FIELD = (255, 0, 200), (255, 235, 60)
+_WRONG, _FIELD = (255, 0, 0), (255, 235, 60)
 
 Panels = dict[str, np.ndarray]
 

@@ -12,7 +12,6 @@ from .warps import is_warp
 
 _REFUSED = {
     K.MixAugmentationBaseV2: "it mixes pixels that have different targets. For MixUp, set the loss's mixup_alpha",
-    (K.Normalize, K.Denormalize): "images are normalised after augmentation, with the training data's statistics",
     (K.AugmentationBase3D, K.VideoSequential): "it is for volumes or videos",
     K.PatchSequential: "it changes patches apart from their targets",
 }
@@ -22,9 +21,11 @@ def leaves(operation: nn.Module) -> Iterator[nn.Module]:
     """Every operation that this one may run."""
     if not isinstance(operation, nn.Module):
         raise ValueError(f"{operation!r} cannot augment a batch: it is not a kornia augmentation or torch.nn.Module.")
+    if (name := type(operation).__name__) in ("Normalize", "Denormalize"):  # Whichever library's.
+        raise ValueError(f"Remove {name}: images are normalised after augmentation, by the training data's statistics.")
     for kind, reason in _REFUSED.items():
         if isinstance(operation, kind):
-            raise ValueError(f"{type(operation).__name__} cannot augment a batch: {reason}.")
+            raise ValueError(f"{name} cannot augment a batch: {reason}.")
     if isinstance(operation, nn.Sequential):
         for child in operation:
             yield from leaves(child)
