@@ -26,7 +26,8 @@ def gather(
     n_points = n_rings = 0
     for polygon in range(len(chosen)):
         for ring in range(first[polygon], last[polygon]):
-            for x, y in points[rings[ring] : rings[ring + 1]]:
+            for i in range(rings[ring], rings[ring + 1]):
+                x, y = points[i, 0], points[i, 1]
                 new_points[n_points, 0] = a * x + b * y + c
                 new_points[n_points, 1] = d * x + e * y + f
                 n_points += 1
@@ -39,35 +40,40 @@ def gather(
 @compiled
 def _centres(low: float, high: float, size: int) -> tuple[int, int]:
     """The range of pixels whose centres lie in [low, high)."""
-    return math.ceil(min(max(low - 0.5, 0.0), size)), math.ceil(min(max(high - 0.5, 0.0), size))
+    return min(max(math.ceil(low - 0.5), 0), size), min(max(math.ceil(high - 0.5), 0), size)
 
 
 @compiled
 def fill(out: np.ndarray, points: np.ndarray, rings: np.ndarray, polygons: np.ndarray, values: np.ndarray) -> None:
     """Give each polygon's value to the pixels whose centres it holds."""
     height, width = out.shape
-    crossings = np.zeros((height, width + 1), np.bool_)
+    crossings, counts = np.empty((height, 8), np.uint32), np.zeros(height, np.int64)  # Each row's, in order.
     for polygon in range(len(values)):
-        top, bottom, left, right = height, 0, width, 0
+        top, bottom = height, 0
         for ring in range(polygons[polygon], polygons[polygon + 1]):
             for i in range(rings[ring], rings[ring + 1] - 1):
                 # Always downward, so that neighbours round their shared wall alike and leave no gap.
                 upper, lower = (i, i + 1) if points[i, 1] < points[i + 1, 1] else (i + 1, i)
                 x0, y0, x1, y1 = points[upper, 0], points[upper, 1], points[lower, 0], points[lower, 1]
-                for row in range(*_centres(y0, y1, height)):
-                    x = x0 + (row + 0.5 - y0) * (x1 - x0) / (y1 - y0)
-                    col = _centres(x, x, width)[0]
-                    crossings[row, col] ^= True
-                    top, bottom, left, right = min(top, row), max(bottom, row + 1), min(left, col), max(right, col)
+                first, last = _centres(y0, y1, height)
+                if first == last:
+                    continue
+                top, bottom, slope = min(top, first), max(bottom, last), (x1 - x0) / (y1 - y0)
+                if counts[first:last].max() == crossings.shape[1]:
+                    crossings = np.concatenate((crossings, crossings), axis=1)
+                for row in range(first, last):
+                    col, place = _centres(x0 + (row + 0.5 - y0) * slope, 0.0, width)[0], counts[row]
+                    while place and crossings[row, place - 1] > col:
+                        crossings[row, place] = crossings[row, place - 1]
+                        place -= 1
+                    crossings[row, place] = col
+                    counts[row] += 1
         value = values[polygon]
         for row in range(top, bottom):
-            inside = False
-            line, crossed = out[row, left:right], crossings[row, left : right + 1]
-            for col in range(len(line)):
-                inside ^= crossed[col]
-                if inside:
-                    line[col] = value
-            crossed[:] = False
+            for place in range(0, counts[row], 2):
+                for inside in range(crossings[row, place], crossings[row, place + 1]):
+                    out[row, inside] = value
+            counts[row] = 0
 
 
 @compiled
@@ -80,38 +86,40 @@ def _ramp_integral(t: float) -> float:
 def cover(out: np.ndarray, points: np.ndarray, rings: np.ndarray, polygons: np.ndarray) -> None:
     """Write the exact share of each pixel that polygons cover into zeros. Holes must wind against their shells.
 
-    Each side notes how the cover changes across it, and a running sum along the row does the rest. The two sides of a
-    shared wall cancel, so it leaves no seam.
+    Each side notes how the cover changes across it, and a running sum down the columns does the rest. The two sides of
+    a shared wall cancel, so it leaves no seam.
     """
     height, width = out.shape
     for polygon in range(len(polygons) - 1):
-        shell = points[rings[polygons[polygon]] : rings[polygons[polygon] + 1]]
         turning = 0.0
-        for i in range(len(shell) - 1):
-            turning += (shell[i, 0] + shell[i + 1, 0]) * (shell[i, 1] - shell[i + 1, 1])
+        for i in range(rings[polygons[polygon]], rings[polygons[polygon] + 1] - 1):
+            turning += (points[i, 1] + points[i + 1, 1]) * (points[i, 0] - points[i + 1, 0])
         for ring in range(polygons[polygon], polygons[polygon + 1]):
             for i in range(rings[ring], rings[ring + 1] - 1):
                 x0, y0, x1, y1 = points[i, 0], points[i, 1], points[i + 1, 0], points[i + 1, 1]
-                if y0 == y1:
+                if x0 == x1:
                     continue
-                sign, slope = 1.0 if (y1 > y0) == (turning > 0) else -1.0, (x1 - x0) / (y1 - y0)
-                for row in range(max(math.floor(min(y0, y1)), 0), min(math.ceil(max(y0, y1)), height)):
-                    enter, leave = max(min(y0, y1), row), min(max(y0, y1), row + 1)
-                    xa, xb = x0 + (enter - y0) * slope, x0 + (leave - y0) * slope
-                    xa, xb = min(xa, xb), max(xa, xb) + 1e-7
-                    before = 0.0
-                    for col in range(max(math.floor(xa), 0), min(max(math.floor(xb) + 2, 1), width)):
-                        share = (_ramp_integral(col + 1 - xa) - _ramp_integral(col + 1 - xb)) / (xb - xa)
-                        share = 1.0 if col >= xb else share
+                sign, slope = 1.0 if (x1 > x0) == (turning > 0) else -1.0, (y1 - y0) / (x1 - x0)
+                for col in range(max(math.floor(min(x0, x1)), 0), min(math.ceil(max(x0, x1)), width)):
+                    enter, leave = max(min(x0, x1), col), min(max(x0, x1), col + 1)
+                    ya, yb = y0 + (enter - x0) * slope, y0 + (leave - x0) * slope
+                    ya, yb = min(ya, yb), max(ya, yb) + 1e-7
+                    before, steepness = 0.0, 1 / (yb - ya)
+                    for row in range(max(math.floor(ya), 0), min(max(math.floor(yb) + 2, 1), height)):
+                        share = (_ramp_integral(row + 1 - ya) - _ramp_integral(row + 1 - yb)) * steepness
+                        share = 1.0 if row >= yb else share
                         out[row, col] += sign * (leave - enter) * (share - before)
                         before = share
+    totals, empty, full, haze = np.zeros(width, np.float32), np.float32(0), np.float32(1), np.float32(1e-4)
     for row in range(height):
-        line, total, share = out[row], 0.0, 0.0
         for col in range(width):
-            if line[col] != 0:
-                total += line[col]
-                share = 0.0 if total < 1e-4 else 1.0 if total > 1 - 1e-4 else total  # Rounding leaves no haze.
-            line[col] = share
+            totals[col] = total = totals[col] + out[row, col]
+            out[row, col] = empty if total < haze else full if total > full - haze else total
+
+
+@compiled
+def _norm(x: float, y: float) -> float:
+    return math.sqrt(x * x + y * y)  # Many times quicker than hypot.
 
 
 @compiled
@@ -139,7 +147,7 @@ def stroke(
     for ring in range(len(rings) - 1):
         for i in range(rings[ring], rings[ring + 1] - 1):
             x0, y0, x1, y1 = points[i, 0], points[i, 1], points[i + 1, 0], points[i + 1, 1]
-            length = math.sqrt((x1 - x0) ** 2 + (y1 - y0) ** 2)
+            length = _norm(x1 - x0, y1 - y0)
             if length == 0 or _along_border(x0, y0, x1, y1, border):
                 continue
             dx, dy = (x1 - x0) / length, (y1 - y0) / length
@@ -151,12 +159,13 @@ def stroke(
                 for col in range(*_centres(low, high, edge.shape[1])):
                     x = col + 0.5 - x0
                     along = min(max(x * dx + y * dy, 0.0), length)
-                    nearness = reach - math.sqrt((x - along * dx) ** 2 + (y - along * dy) ** 2)
+                    gap = abs(x * dy - y * dx) if 0 < along < length else _norm(x - along * dx, y - along * dy)
+                    nearness = reach - gap
                     if nearness > edge[row, col]:
                         edge[row, col], tangent[0, row, col], tangent[1, row, col] = nearness, dy, dx
     flat = edge.reshape(-1)
     for i in range(len(flat)):
-        flat[i] = min(flat[i], np.float32(1))
+        flat[i] = np.float32(1) if flat[i] > np.float32(1) else flat[i]
 
 
 @compiled
@@ -170,14 +179,14 @@ def dot_corners(
             before = i - 1 if i > rings[ring] else rings[ring + 1] - 2
             x0, y0, x, y = points[before, 0], points[before, 1], points[i, 0], points[i, 1]
             x1, y1 = points[i + 1, 0], points[i + 1, 1]
-            lengths = math.sqrt(((x - x0) ** 2 + (y - y0) ** 2) * ((x1 - x) ** 2 + (y1 - y) ** 2))
+            lengths = _norm(x - x0, y - y0) * _norm(x1 - x, y1 - y)
             if (x - x0) * (x1 - x) + (y - y0) * (y1 - y) >= straight * lengths:
                 continue
             if _along_border(x0, y0, x, y, border) or _along_border(x, y, x1, y1, border):
                 continue
             for row in range(*_centres(y - reach, y + reach, out.shape[0])):
                 for col in range(*_centres(x - reach, x + reach, out.shape[1])):
-                    nearness = reach - math.sqrt((col + 0.5 - x) ** 2 + (row + 0.5 - y) ** 2)
+                    nearness = reach - _norm(col + 0.5 - x, row + 0.5 - y)
                     out[row, col] = max(out[row, col], min(nearness, 1.0))
 
 

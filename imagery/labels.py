@@ -1,11 +1,10 @@
 """The truth about an image, from a class raster or from polygons, as masks and targets for any window."""
 
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import shapely
@@ -31,10 +30,6 @@ class Labels(ABC):
     @property
     @abstractmethod
     def name(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def files(self) -> list[str]: ...
 
     @abstractmethod
     def on(self, grid: Grid) -> "Labels":
@@ -72,10 +67,6 @@ class RasterLabels(Labels):
     @property
     def name(self) -> str:
         return self.raster.name
-
-    @property
-    def files(self) -> list[str]:
-        return [self.raster.file.path]
 
     def on(self, grid: Grid) -> "RasterLabels":
         return replace(self, raster=replace(self.raster, grid=grid))
@@ -134,8 +125,8 @@ class Layer:
         self.outlines = Outlines(self.polygons[order], numbers[order])
         self._table: tuple[Classes, np.ndarray] | None = None
 
-    def touches(self, footprints: Sequence[shapely.Geometry]) -> bool:
-        return bool(self.outlines.tree.query(footprints, predicate="intersects").size)
+    def touches(self, ground: shapely.Geometry) -> bool:
+        return bool(self.outlines.tree.query(ground, predicate="intersects").size)
 
     def table(self, classes: Classes) -> np.ndarray:
         """The class index of each polygon number."""
@@ -149,32 +140,44 @@ class Layer:
         return self._table[1]
 
 
+class SharedLayers:
+    """Vector files that label all images, read once for each CRS. `bounds` may say which part of them is needed."""
+
+    def __init__(self, files: Sequence[str], query: Query) -> None:
+        self.files, self.query = files, query
+        self.bounds: dict[CRS | None, Bounds] = {}
+        self._layers: dict[CRS | None, Layer] = {}
+
+    def __getitem__(self, crs: CRS | None) -> Layer:
+        if crs not in self._layers:
+            self._layers[crs] = Layer(self.files, self.query, crs, self.bounds.get(crs))
+        return self._layers[crs]
+
+    def extents(self, crs: CRS | None) -> np.ndarray:
+        return self[crs].extents
+
+
 @dataclass(frozen=True, eq=False)
 class VectorLabels(Labels):
     """Polygons: a layer that images share, or else an image's own file, which is read when first needed."""
 
-    paths: tuple[str, ...]
+    paths: Sequence[str]
     query: Query
     grid: Grid
-    shared: Layer | None = None
+    shared: SharedLayers | None = None
 
     @cached_property
     def layer(self) -> Layer:
         if self.shared:
-            return self.shared
+            return self.shared[self.grid.crs]
         layer = Layer(self.paths, self.query, self.grid.crs)
-        if len(layer.polygons) and not layer.touches([self.grid.footprint()]):
+        if len(layer.polygons) and not layer.touches(self.grid.footprint()):
             raise DataError(f"{layer.name} doesn't overlap its image. Check that each has the right CRS.")
         return layer
 
     @property
     def name(self) -> str:
         return redact(some(self.paths, 3))
-
-    @property
-    def files(self) -> list[str]:
-        shapefiles = [path[:-4] for path in self.paths if path.lower().endswith(".shp")]
-        return [*self.paths, *filter(os.path.exists, (stem + end for stem in shapefiles for end in (".dbf", ".prj")))]
 
     @property
     def settings(self) -> object:
@@ -186,12 +189,12 @@ class VectorLabels(Labels):
     def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
         return set(self.layer.values or ()) if self.query.field else set()
 
-    def _shapes(self, window: Window, classes: Classes, margin: int = 0) -> Shapes:
-        shapes = self.layer.outlines.within(self.grid.transform, window, margin)
+    def _shapes(self, window: Window, classes: Classes) -> Shapes:
+        shapes = _near(self, window)
         return shapes._replace(values=self.layer.table(classes)[shapes.values])
 
-    def objects(self, window: Window, classes: Classes, margin: int = 0) -> Shapes:
-        shapes = self._shapes(window, classes, margin)
+    def objects(self, window: Window, classes: Classes) -> Shapes:
+        shapes = self._shapes(window, classes)
         return shapes.where((shapes.values != 0) & (shapes.values != IGNORE))
 
     def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
@@ -205,8 +208,13 @@ class VectorLabels(Labels):
     def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
         left, top = -float(window.col), -float(window.row)
         border = (left, top, left + self.grid.width, top + self.grid.height)
-        return targets.frame_field_targets(self.objects(window, classes, targets.OUTLINE_MARGIN), window[2:], border)
+        return targets.frame_field_targets(self.objects(window, classes), window[2:], border)
 
     def weighting(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
         wide = grown(window, targets.DISTANCE_REACH)
         return targets.weighting_targets(targets.number_shapes(self.objects(wide, classes), wide[2:]))
+
+
+@lru_cache(maxsize=1)  # A sample's mask and its targets ask for the same polygons.
+def _near(labels: VectorLabels, window: Window) -> Shapes:
+    return labels.layer.outlines.within(labels.grid.transform, window, targets.OUTLINE_MARGIN)

@@ -1,14 +1,50 @@
 """Which label file belongs to which image."""
 
+import glob
 import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from .classes import some
 from .errors import DataError
+from .places import File
+from .sources import Source, find_rasters
+from .vector_file import is_vector_file
 
 Key = tuple[str, ...]
+
+
+def find_labels(labels: File | Sequence[File], images: list[Source]) -> tuple[list[str], bool]:
+    """The label files, and whether they are vectors."""
+    vectors, rasters = [], []
+    for entry in [labels] if isinstance(labels, str | os.PathLike) else labels:
+        path = os.path.expanduser(entry)
+        matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True)) or [path]
+        if any(map(is_vector_file, matches)):
+            vectors += filter(is_vector_file, matches)
+            continue
+        inside = [
+            str(f) for m in matches if os.path.isdir(m) for f in sorted(Path(m).rglob("[!.]*")) if is_vector_file(f)
+        ]
+        try:
+            # Labels may share their folder with the images.
+            found = {os.path.abspath(s.path): s.path for s in find_rasters(path)}
+        except DataError:
+            if not inside:
+                raise
+            found = {}
+        for image in images:
+            found.pop(os.path.abspath(image.path), None)
+        # A stray metadata.json doesn't make a folder of masks a folder of vectors.
+        vectors += [] if len(found) > len(inside) else inside
+        rasters += found.values() if len(found) >= len(inside) else []
+    if vectors and rasters:
+        raise DataError(f"The labels are both vectors ({vectors[0]}) and rasters ({rasters[0]}). Choose one kind.")
+    if not vectors and not rasters:
+        raise DataError(f"`labels` ({labels}) names no file that isn't among `images`.")
+    return vectors or rasters, bool(vectors)
 
 
 def pair_by_name(images: Sequence[str], labels: Sequence[str]) -> list[str] | None:

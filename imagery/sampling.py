@@ -1,12 +1,20 @@
 """Where a dataset's windows lie: on a grid that counts each pixel once, or at random on the labelled ground."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import shapely
+import torch
 
+from .catalogue import Catalogue
+from .class_rasters import IGNORE
+from .classes import Classes
 from .raster_file import Window
 from .sites import Site
+
+# A site, a window of it, and how many of the window's pixels could be labelled at best.
+Crop = tuple[Site, Window, float]
 
 
 def _steps(start: int, stop: int, size: int, limit: int) -> list[tuple[int, int, int]]:
@@ -20,11 +28,12 @@ def _steps(start: int, stop: int, size: int, limit: int) -> list[tuple[int, int,
 
 
 class GridWindows:
-    """Windows that cover the scenes' ground."""
+    """Windows that cover the sites' ground."""
 
     def __init__(self, sites: Sequence[Site], shape: tuple[int, int]) -> None:
+        self.sites = sites
         self.shape = height, width = shape
-        tables = []
+        tables = [np.empty((0, 7), np.int32)]
         for number, site in enumerate(sites):
             top, left, bottom, right = site.extent()
             rows, cols = _steps(top, bottom, height, site.image.height), _steps(left, right, width, site.image.width)
@@ -39,17 +48,20 @@ class GridWindows:
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, index: int) -> tuple[int, Window, tuple[slice, slice]]:
-        """A site's number, a window of it, and the part of the window that counts."""
+    def __getitem__(self, index: int) -> tuple[Site, Window, tuple[slice, slice]]:
+        """A site, a window of it, and the part of the window that counts."""
         number, row, y0, y1, col, x0, x1 = self._table[index].tolist()
-        return number, Window(row, col, *self.shape), (slice(y0, y1), slice(x0, x1))
+        return self.sites[number], Window(row, col, *self.shape), (slice(y0, y1), slice(x0, x1))
 
-    def spread(self, most: int | None = None) -> list[tuple[int, Window]]:
+    def counted(self, most: int | None = None) -> list[tuple[Site, Window]]:
         """The parts that count, of all windows or of a sample that is always the same."""
-        table = self._table
-        if most is not None and len(table) > most:
-            table = table[np.sort(np.random.default_rng(0).choice(len(table), most, replace=False))]
-        return [(n, Window(row + y0, col + x0, y1 - y0, x1 - x0)) for n, row, y0, y1, col, x0, x1 in table.tolist()]
+        table = self._table[np.sort(np.random.default_rng(0).permutation(len(self))[:most])].tolist()
+        return [(self.sites[n], Window(row + y0, col + x0, y1 - y0, x1 - x0)) for n, row, y0, y1, col, x0, x1 in table]
+
+
+def uniform(count: int) -> list[float]:
+    """Draws from torch's global generator, which the Trainer seeds for each sample."""
+    return torch.rand(count, dtype=torch.float64).tolist()
 
 
 def _start(centre: float, size: int, low: float, high: float, limit: int) -> int:
@@ -62,35 +74,72 @@ def _start(centre: float, size: int, low: float, high: float, limit: int) -> int
     return max(min(max(round(centre - size / 2), least), most, limit - size), 0)
 
 
+def _around(site: Site, row: float, col: float, shape: tuple[int, int], box: Sequence[float]) -> Window:
+    (left, top, right, bottom), (height, width), image = box, shape, site.image
+    return Window(_start(row, height, top, bottom, image.height), _start(col, width, left, right, image.width), *shape)
+
+
 class RandomWindows:
-    """Random windows whose centres are spread evenly over the scenes' ground."""
+    """Windows whose centres are spread evenly over the sites' ground."""
 
     def __init__(self, sites: Sequence[Site], shape: tuple[int, int]) -> None:
-        self.shape = shape
-        self._sizes = [(site.image.height, site.image.width) for site in sites]
+        self.sites, self.shape = sites, shape
         self._parts, self._owners = shapely.get_parts([site.pixel_ground for site in sites], return_index=True)
         shapely.prepare(self._parts)
         self._boxes = shapely.bounds(self._parts)
         self._odds = (self._boxes[:, 2:] - self._boxes[:, :2]).prod(axis=1).cumsum()
 
-    def draw(self, rng: np.random.Generator) -> tuple[int, Window, float]:
-        """A site's number, a window of it, and how many of its pixels could be labelled at best."""
+    def draw(self) -> Crop:
         while True:
-            pick, down, across = rng.random(3).tolist()
+            pick, down, across = uniform(3)
             part = self._odds.searchsorted(pick * self._odds[-1])
             left, top, right, bottom = box = self._boxes[part].tolist()
             row, col = top + down * (bottom - top), left + across * (right - left)
             if shapely.intersects_xy(self._parts[part], col, row):
-                number, (height, width) = int(self._owners[part]), self.shape
+                site, (height, width) = self.sites[self._owners[part]], self.shape
                 room = min(height, bottom - top) * min(width, right - left)
-                return number, self._window(number, row, col, box), room
+                return site, _around(site, row, col, self.shape, box), room
 
-    def around(self, number: int, row: int, col: int, rng: np.random.Generator) -> Window:
-        """A window that holds this pixel, anywhere in its middle half."""
-        down, across = (rng.random(2) - 0.5) * self.shape / 2
-        height, width = self._sizes[number]
-        return self._window(number, row + 0.5 + down, col + 0.5 + across, [0, 0, width, height])
 
-    def _window(self, number: int, row: float, col: float, box: list[float]) -> Window:
-        (left, top, right, bottom), (height, width), (rows, cols) = box, self.shape, self._sizes[number]
-        return Window(_start(row, height, top, bottom, rows), _start(col, width, left, right, cols), height, width)
+class RandomTiles:
+    """The same among tiles that are mostly not open: one is drawn, and kept with odds that follow its area."""
+
+    def __init__(self, catalogue: Catalogue, shape: tuple[int, int]) -> None:
+        self.catalogue, self.shape = catalogue, shape
+        self._largest = max(site.pixel_ground.area for site in catalogue.sites)
+
+    def draw(self) -> Crop:
+        while True:
+            pick, keep = uniform(2)
+            site = self.catalogue[int(pick * self.catalogue.count)]
+            if site and keep * self._largest < site.pixel_ground.area:
+                return RandomWindows([site], self.shape).draw()
+
+
+class BalancedWindows:
+    """Windows around a pixel of a class drawn at random, from among the surveyed windows' pixels."""
+
+    PIXELS_PER_WINDOW = 8
+
+    def __init__(self, surveyed: Iterable[tuple[Site, Window]], classes: Classes, shape: tuple[int, int]) -> None:
+        self.shape = shape
+        rng, anchors, counts = np.random.default_rng(0), defaultdict(list), defaultdict(list)
+        for site, window in surveyed:
+            mask = site.mask(window, classes).ravel()
+            for index in np.flatnonzero(np.bincount(mask)[:IGNORE]):
+                pixels = np.flatnonzero(mask == index)
+                rows, cols = np.divmod(rng.choice(pixels, self.PIXELS_PER_WINDOW), window.width)
+                anchors[index].append((site, window.row + rows + 0.5, window.col + cols + 0.5))
+                counts[index].append(len(pixels))
+        self._classes = [(anchors[index], np.cumsum(counts[index])) for index in sorted(anchors)]
+
+    def __bool__(self) -> bool:
+        return bool(self._classes)
+
+    def draw(self) -> Crop:
+        kind, pick, which, down, across = uniform(5)
+        anchors, odds = self._classes[int(kind * len(self._classes))]
+        (site, rows, cols), pixel = anchors[odds.searchsorted(pick * odds[-1])], int(which * self.PIXELS_PER_WINDOW)
+        # Anywhere in the middle half, so that its place in the window gives nothing away.
+        row, col = rows[pixel] + (down - 0.5) * self.shape[0] / 2, cols[pixel] + (across - 0.5) * self.shape[1] / 2
+        return site, _around(site, row, col, self.shape, (0, 0, site.image.width, site.image.height)), 0

@@ -2,33 +2,34 @@
 
 import copy
 import logging
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from .catalogue import Catalogue, attempt_each
 from .class_rasters import IGNORE
 from .classes import Classes, ClassSpec, Numbering, Value, some
 from .errors import DataError
 from .fingerprints import fingerprint
 from .labels import RasterLabels
+from .places import Places, choose_blocks
 from .preprocessing import Preprocessing
 from .raster_file import Window
 from .rasters import Raster, open_raster
-from .sampling import GridWindows, RandomWindows
-from .sites import Site, choose_blocks, ground_of, overlay
+from .sampling import BalancedWindows, GridWindows, RandomTiles, RandomWindows, uniform
+from .sites import Site
 from .sources import SourceLike
-from .survey import Survey, count_pixels, describe_shares
+from .survey import Survey, read_everything
 from .targets import FRAME_FIELD, WEIGHTING
 
 log = logging.getLogger(__name__)
-
-Item, Result = TypeVar("Item"), TypeVar("Result")
 
 # How many windows of 256 px are read to learn about the labels.
 WINDOWS_FOR_SHARES, WINDOWS_FOR_VALUES, WINDOWS_FOR_ANCHORS = 256, 1024, 4096
@@ -67,8 +68,12 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
         self._problems: list[str] | None = None
 
     @abstractmethod
-    def _find_sites(self) -> list[Site]:
+    def _find_sites(self) -> Catalogue:
         """The sites on their files' own grids."""
+
+    @property
+    @abstractmethod
+    def _files(self) -> Iterable[str | os.PathLike[str]]: ...
 
     @property
     @abstractmethod
@@ -80,37 +85,33 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
 
     def __len__(self) -> int:
         # A loader asks for this before it starts its workers, which then inherit all that has been worked out.
-        windows, _, _ = self._windows, self.classes, self._anchors
-        return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or 0
+        windows, _, _ = self._windows, self.classes, self._balanced
+        return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or self._sites.count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no sample {index} among {len(self)}")
+        index %= len(self)
         if isinstance(self._windows, GridWindows):
-            number, window, counted = self._windows[index]
-            site, mask = self.sites[number], np.full(window[2:], IGNORE, np.uint8)
+            site, window, counted = self._windows[index]
+            mask = np.full(window[2:], IGNORE, np.uint8)
             mask[counted] = site.mask(window, self.classes)[counted]
-            arrays = {"image": site.read(window, mask), "index": np.array(index % len(self), np.int64)}
+            arrays = {"image": site.read(window, mask), "index": np.array(index, np.int64)}
         else:
-            site, window, mask, image = self._draw(self._windows)
+            tile = None if self.samples_per_epoch else self._sites[index]
+            site, window, mask, image = self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
             arrays = {"image": image}
         arrays |= {"mask": mask.astype(np.int64), "valid": mask != IGNORE, **self._make_targets(site, window)}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _draw(self, windows: RandomWindows) -> tuple[Site, Window, np.ndarray, np.ndarray]:
+    def _draw(self, windows: RandomWindows | RandomTiles) -> tuple[Site, Window, np.ndarray, np.ndarray]:
         """A crop with enough labelled ground. Each miss lowers the bar, so that sparse labels are used too."""
-        rng = np.random.default_rng(int(torch.randint(2**62, ())))
-        for misses in range(MOST_DRAWS):
-            if self._anchors and rng.random() < self.oversample:
-                pixels, odds = self._anchors[rng.integers(len(self._anchors))]
-                number, row, col = pixels[odds.searchsorted(rng.random() * odds[-1])].tolist()
-                window, enough = windows.around(number, row, col, rng), 0.0
-            else:
-                number, window, room = windows.draw(rng)
-                enough = room / 4 / 2**misses
-            site = self.sites[number]
-            mask = site.mask(window, self.classes)
-            if np.count_nonzero(mask != IGNORE) > enough or misses == MOST_DRAWS - 1:
+        tries = MOST_DRAWS if self.samples_per_epoch else 1
+        for misses in range(tries):
+            source = self._balanced if self._balanced and uniform(1)[0] < self.oversample else windows
+            site, window, room = source.draw()
+            mask, enough = site.mask(window, self.classes), room / 4 / 2**misses
+            if np.count_nonzero(mask != IGNORE) > enough or misses == tries - 1:
                 image = site.read(window, mask)
                 if np.count_nonzero(mask != IGNORE) > enough:
                     break
@@ -142,7 +143,7 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
 
     def class_counts(self) -> np.ndarray:
         """The pixels of each class, in a bounded sample of the ground."""
-        return Survey(self.sites, WINDOWS_FOR_SHARES).counts(self.classes, with_imagery=True)[: len(self.class_names)]
+        return Survey(self._sites, WINDOWS_FOR_SHARES).counts(self.classes, with_imagery=True)[: len(self.class_names)]
 
     def request(self, targets: Iterable[str]) -> None:
         """Add targets to every sample: `gt_polygons_image`, `gt_field`, `distances` or `sizes`."""
@@ -155,25 +156,11 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
                 "Under `classes`, give the objects' values one name, and the others `background` or `ignore`."
             )
         self._targets |= wanted
-        self._make_targets(self.sites[0], Window(0, 0, 8, 8))  # Compile now, and not again in every worker.
+        self._make_targets(self._sites.sites[0], Window(0, 0, 8, 8))  # Compile now, and not in every worker.
 
     def measure(self) -> Preprocessing:
         """Describe this training data's imagery, and refuse labels that nothing can be learnt from."""
-        survey = Survey(self.sites, WINDOWS_FOR_SHARES)
-        counts = survey.counts(self.classes, with_imagery=False)
-        log.info("Training labels: %s", describe_shares(counts, self.classes))
-        labels = self.sites[0].labels
-        nodata = labels.raster.nodata if isinstance(labels, RasterLabels) else None
-        hint = ""
-        if nodata is not None and nodata not in self.classes.indices and counts[IGNORE]:
-            hint = f" {labels.name} declares {nodata:g} as nodata. If it is a class, list it under `classes`."
-        absent = [name for name, count in zip(self.class_names, counts, strict=False) if not count]
-        if survey.complete and len(self.class_names) - len(absent) < 2:
-            raise DataError(f"The training labels, such as {labels.name}, hold no pixel of {some(absent)}.{hint}")
-        if absent:
-            log.warning("No pixel of %s was seen in the training labels.%s", some(absent), hint)
-        elif hint:
-            log.info(hint.strip())
+        Survey(self._sites, WINDOWS_FOR_SHARES).vet(self.classes)
         return self._preprocessing
 
     def match(self, preprocessing: Preprocessing, train_dataset: object = None) -> None:
@@ -182,147 +169,119 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
         if isinstance(train_dataset, SiteDataset) and train_dataset is not self:
             self._numbering = replace(self._numbering, training=train_dataset._classes)
             self.__dict__.pop("_classes", None)
-        self._forget_windows()
+            self._found = self._found.whole()  # Scores count every pixel once.
+        self._use(self._found)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """A training and a validation set that share no ground. The second gets about `fraction` of it, as a grid."""
         if not 0 < fraction < 1:
             raise ValueError(f"The share of the ground to validate on must lie between 0 and 1, not {fraction}")
+        self._use(self._found.whole())
         self._numbering = replace(self._numbering, training=self._classes)
-        places = overlay(self._sites, ground_of(choose_blocks(self._sites, fraction, seed)))
-        train, val = self._copy(), self._copy()
-        train._keep(site.without(place, hide=True) for site, place in zip(self._sites, places, strict=True))
-        val._keep(site.within(place) for site, place in zip(self._sites, places, strict=True))
+        blocks, train, val = choose_blocks(self._found.sites, fraction, seed), self._copy(), self._copy()
+        train._use(self._found.then(blocks.hide))
+        val._use(self._found.then(blocks.keep))
         val.samples_per_epoch, val.oversample = None, 0
-        if not train._sites:
-            raise DataError(f"{self._sites[0].image.name} has too little labelled ground to split.")
+        if not train._found.sites:
+            raise DataError(f"{self._found.sites[0].image.name} has too little labelled ground to split.")
         return train, val
 
     def check(self) -> list[str]:
         """Read everything, log each class's share, and return every problem."""
         probe, problems = self._copy(), list[str]()
         probe._problems = problems
-        probe._forget_windows()
-        for counts in probe._each([probe], SiteDataset._count_all):
-            log.info("Labels: %s", describe_shares(counts, probe.classes))
-            if not problems and not counts[:IGNORE].any():
-                problems.append(
-                    f"No pixel of {some([s.image.name for s in probe.sites], 3)} has both data and a label."
-                )
+
+        def read(probe: SiteDataset) -> None:
+            probe._use(replace(probe._found, problems=problems).whole())
+            read_everything(probe._sites.sites, probe.classes, problems)
+
+        attempt_each([probe], read, problems)
         return list(dict.fromkeys(problems))
-
-    def _count_all(self) -> np.ndarray:
-        classes, counts = self.classes, np.zeros(IGNORE + 1, np.int64)
-
-        def count(site: Site) -> None:
-            windows = [window for _, window in GridWindows([site], (1024, 1024)).spread()]
-            # Apart, so that a bad label file doesn't hide a bad image.
-            whole = self._each([windows], lambda each: [site.image.read(*window).size for window in each])
-            for window in windows:
-                counts[:] += count_pixels(site, window, classes, with_imagery=bool(whole))
-                site.labels.check(window)
-
-        self._each(self.sites, count)
-        return counts
 
     def fingerprint(self) -> str:
         """Changes when the files, bands, classes or ground do, and stays when their folder moves."""
-        sites = self._sites
-        files = [
-            file for site in sites for file in (*(site.image.source.files or [site.image.name]), *site.labels.files)
-        ]
-        grounds = [(site.image.positions, site.extent(), round(site.pixel_ground.area)) for site in sites]
+        sites = self._found.sampled()
+        grounds = [site and (site.image.positions, site.part and site.summary()) for site in sites]
         classes = self.class_names, sorted(self.classes.indices.items(), key=repr)
-        return fingerprint(
-            files, (grounds, classes, self.pixel_size, self._open_options["nodata"], sites[0].labels.settings)
-        )
+        options = self.pixel_size, self._open_options["nodata"], self._found.sites[0].labels.settings
+        return fingerprint(self._files, (grounds, classes, options))
 
     @cached_property
-    def _sites(self) -> list[Site]:
+    def _found(self) -> Catalogue:
         return self._find_sites()
 
     @cached_property
     def _preprocessing(self) -> Preprocessing:
-        images = [site.image for site in self._sites]
-        try:
-            measured = Preprocessing.measure(images)
-        except DataError:
-            if self._problems is None:
-                raise
-            # A check goes on, to name every bad file and not only the first.
-            measured = next((p for image in images for p in self._each([[image]], Preprocessing.measure)), None)
-            if measured is None:
-                raise
+        images = [site.image for site in self._found.sites]
+        # A check goes on past a bad file, to name them all.
+        choices = [images, *([image] for image in images)]
+        attempts = (attempt_each([choice], Preprocessing.measure, self._problems)[0] for choice in choices)
+        if (measured := next(filter(None, attempts), None)) is None:
+            raise DataError("No image can be read.")
         return replace(measured, pixel_size=self.pixel_size) if self.pixel_size else measured
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def _sites(self) -> Catalogue:
         """The sites with the model's bands and pixel size."""
-        preprocessing = self._preprocessing
+        found = self._found.whole() if self._needs_every_site else self._found
+        matched = found.then(partial(_matched, self._preprocessing, bool(self.selected_bands)))
+        if resampled := [site.image for site in matched.sites if site.image.grid != site.image.native.grid]:
+            names = some([image.name for image in resampled], 3)
+            log.info("Resampled to %.3g m a pixel: %s", self._preprocessing.pixel_size, names)
+        return matched
 
-        def matched(site: Site) -> Site:
-            image = preprocessing.open(site.image)
-            if self.selected_bands and image.positions != site.image.positions:
-                raise DataError(
-                    f"{image.name}: `selected_bands` gives {some(site.image.band_names, 20)}, "
-                    f"but the model takes {some(preprocessing.band_names, 20)}."
-                )
-            return replace(site, image=image, labels=site.labels.on(image.grid))
-
-        sites = self._each(self._sites, matched)
-        if resampled := sum(site.image.grid != site.image.native.grid for site in sites):
-            log.info("%d of %d images are resampled to %.3g m a pixel", resampled, len(sites), preprocessing.pixel_size)
-        return sites
+    @property
+    def _needs_every_site(self) -> bool:
+        return self.samples_per_epoch is None or self.oversample > 0
 
     @cached_property
     def _classes(self) -> tuple[Classes, Classes]:
         named = self._numbering.spec is not None or self._numbering.training
-        found = Survey(self._sites, WINDOWS_FOR_SHARES if named else WINDOWS_FOR_VALUES).values()
-        return self._numbering.resolve(found, rasters=isinstance(self._sites[0].labels, RasterLabels))
+        found = Survey(self._found, WINDOWS_FOR_SHARES if named else WINDOWS_FOR_VALUES).values()
+        return self._numbering.resolve(found, rasters=isinstance(self._found.sites[0].labels, RasterLabels))
 
     @cached_property
-    def _windows(self) -> GridWindows | RandomWindows:
-        return (GridWindows if self.samples_per_epoch is None else RandomWindows)(self.sites, self._shape)
+    def _windows(self) -> GridWindows | RandomWindows | RandomTiles:
+        if not self._sites.is_whole:
+            return RandomTiles(self._sites, self._shape)
+        return (RandomWindows if self.samples_per_epoch else GridWindows)(self._sites.sites, self._shape)
 
     @cached_property
-    def _anchors(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return Survey(self.sites, WINDOWS_FOR_ANCHORS).anchors(self.classes) if self.oversample else []
+    def _balanced(self) -> BalancedWindows | None:
+        if not self.oversample:
+            return None
+        return BalancedWindows(Survey(self._sites, WINDOWS_FOR_ANCHORS).windows, self.classes, self._shape)
 
     def _open_image(self, source: SourceLike) -> Raster:
         return open_raster(source, self.selected_bands, **self._open_options)
-
-    def _each(self, items: Iterable[Item], work: Callable[[Item], Result]) -> list[Result]:
-        """Work on every item, and report all bad files at once: as one error or, in a check, as its problems."""
-        results, problems = [], []
-        for item in items:
-            try:
-                results.append(work(item))
-            except (DataError, OSError) as error:
-                problems.append(str(error))
-        if self._problems is not None:
-            self._problems += problems
-        elif problems := list(dict.fromkeys(problems)):
-            more = [f"... and {len(problems) - 20} more, which --check lists."] if len(problems) > 20 else []
-            raise DataError("\n".join(problems[:20] + more))
-        return results
 
     def _copy(self) -> Self:
         twin = copy.copy(self)
         twin._targets = set(self._targets)
         return twin
 
-    def _keep(self, sites: Iterable[Site | None]) -> None:
-        self._sites = [site for site in sites if site]
-        self._forget_windows()
+    def _use(self, found: Catalogue) -> None:
+        self._found = found
+        for derived in ("_sites", "_shape", "_windows", "_balanced"):
+            self.__dict__.pop(derived, None)
 
-    def _forget_windows(self) -> None:
-        for name in ("sites", "_windows", "_anchors"):
-            self.__dict__.pop(name, None)
 
-    def _ground_shared_with(self, others: Iterable[object]) -> list[Any]:
-        """For each of our sites, the others' ground on it."""
-        theirs = [site for other in others if isinstance(other, SiteDataset) for site in other._sites]
-        return overlay(self._sites, ground_of(theirs))
+def ground_under(datasets: Iterable[object]) -> Places:
+    """The ground that our own among these datasets count."""
+    ours = [dataset for dataset in datasets if isinstance(dataset, SiteDataset)]
+    for dataset in ours:
+        dataset._use(dataset._found.whole())
+    return Places.under([site for dataset in ours for site in dataset._found.sites])
+
+
+def _matched(preprocessing: Preprocessing, bands_are_selected: bool, site: Site) -> Site:
+    image = preprocessing.open(site.image)
+    if bands_are_selected and image.positions != site.image.positions:
+        raise DataError(
+            f"{image.name}: `selected_bands` gives {some(site.image.band_names, 20)}, "
+            f"but the model takes {some(preprocessing.band_names, 20)}."
+        )
+    return replace(site, image=image, labels=site.labels.on(image.grid))
 
 
 def require_count(name: str, value: object) -> None:

@@ -1,17 +1,22 @@
 """What a dataset's labels hold, from a bounded sample of its ground or from all of it."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
+from .catalogue import Catalogue, attempt_each
 from .class_rasters import IGNORE
-from .classes import Classes, Value
+from .classes import Classes, Value, some
 from .errors import DataError
+from .labels import RasterLabels
 from .raster_file import Window
 from .sampling import GridWindows
 from .sites import Site
+
+log = logging.getLogger(__name__)
 
 SIDE = 256
 
@@ -19,51 +24,75 @@ SIDE = 256
 class Survey:
     """At most that many windows of the sites, always the same ones."""
 
-    def __init__(self, sites: Sequence[Site], most: int | None = None) -> None:
-        # Every site has a window, so more sites than that need not be looked at.
-        numbers = np.sort(np.random.default_rng(0).permutation(len(sites))[: most and 4 * most]).tolist()
-        grid = GridWindows([sites[number] for number in numbers], (SIDE, SIDE))
-        self.sites = sites
-        self.windows: list[tuple[int, Window]] = [(numbers[n], window) for n, window in grid.spread(most)]
-        self.complete = len(self.windows) == len(grid)
+    def __init__(self, catalogue: Catalogue, most: int) -> None:
+        grid = GridWindows(catalogue.sites, (SIDE, SIDE))
+        self.windows = grid.counted(most)
+        self.complete = catalogue.is_whole and len(self.windows) == len(grid)
 
     def values(self) -> dict[str, set[Value]]:
         """The label values in each file."""
         found: dict[str, set[Value]] = defaultdict(set)
-        for number, window in self.windows:
-            site = self.sites[number]
+        for site, window in self.windows:
             with suppress(DataError, OSError):  # A bad file is reported when its mask is read, among all others.
                 found[site.labels.name] |= site.labels.values(window, site.outside(window))
         return found
 
     def counts(self, classes: Classes, with_imagery: bool) -> np.ndarray:
         """The pixels of each mask value. Only the imagery can tell which have no data."""
-        counts = np.zeros(IGNORE + 1, np.int64)
-        for number, window in self.windows:
-            counts += count_pixels(self.sites[number], window, classes, with_imagery)
-        return counts
+        counts = attempt_each(self.windows, lambda pair: _count(*pair, classes, with_imagery), None)
+        return sum(counts, np.zeros(IGNORE + 1, np.int64))
 
-    def anchors(self, classes: Classes) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each class that occurs, some of its pixels as (site, row, column), and their cumulative odds."""
-        rng, found = np.random.default_rng(0), defaultdict(list)
-        for number, window in self.windows:
-            mask = self.sites[number].mask(window, classes).ravel()
-            for index in np.flatnonzero(np.bincount(mask)[:IGNORE]):
-                pixels = np.flatnonzero(mask == index)
-                for row, col in zip(*np.divmod(rng.choice(pixels, 8), window.width), strict=True):
-                    found[index].append((number, window.row + row, window.col + col, len(pixels)))
-        tables = [np.array(found[index]) for index in sorted(found)]
-        return [(table[:, :3], table[:, 3].cumsum()) for table in tables]
+    def vet(self, classes: Classes) -> None:
+        """Tell the classes' shares of training labels, and refuse labels that nothing can be learnt from."""
+        counts = self.counts(classes, with_imagery=False)
+        log.info("Training labels: %s", _shares(counts, classes))
+        if not self.windows:
+            raise DataError("The labelled ground holds no whole pixel.")
+        labels, hint = self.windows[0][0].labels, ""
+        nodata = labels.raster.nodata if isinstance(labels, RasterLabels) else None
+        if nodata is not None and nodata not in classes.indices and counts[IGNORE]:
+            hint = f"{labels.name} declares {nodata:g} as nodata, which is ignored unless `classes` lists it."
+        absent = [name for name, count in zip(classes.names, counts, strict=False) if not count]
+        if self.complete and len(classes.names) - len(absent) < 2:
+            raise DataError(f"The training labels, such as {labels.name}, hold no pixel of {some(absent)}. {hint}")
+        if absent:
+            log.warning("No pixel of %s was seen in the training labels. %s", some(absent), hint)
+        elif hint:
+            log.info("%s", hint)
 
 
-def count_pixels(site: Site, window: Window, classes: Classes, with_imagery: bool) -> np.ndarray:
+def read_everything(sites: Sequence[Site], classes: Classes, problems: list[str]) -> None:
+    """Add what is wrong with any file to `problems`, and log the classes' shares."""
+    counts = np.zeros(IGNORE + 1, np.int64)
+
+    def read(site: Site, with_imagery: bool) -> bool:
+        for _, window in GridWindows([site], (4 * SIDE, 4 * SIDE)).counted():
+            counts[:] += _count(site, window, classes, with_imagery)
+            site.labels.check(window)
+        return True
+
+    def read_imagery(site: Site) -> None:
+        for _, window in GridWindows([site], (4 * SIDE, 4 * SIDE)).counted():
+            site.image.read(*window)
+
+    read_well = attempt_each(sites, lambda site: read(site, with_imagery=True), problems)
+    # One bad file of a pair must not hide the other.
+    bad = [site for site, well in zip(sites, read_well, strict=True) if not well]
+    attempt_each(bad, read_imagery, problems)
+    attempt_each(bad, lambda site: read(site, with_imagery=False), problems)
+    log.info("Labels: %s", _shares(counts, classes))
+    if not problems and not counts[:IGNORE].any():
+        problems.append(f"No pixel of {some([site.image.name for site in sites], 3)} has both data and a label.")
+
+
+def _count(site: Site, window: Window, classes: Classes, with_imagery: bool) -> np.ndarray:
     mask = site.mask(window, classes)
     if with_imagery:
         site.read(window, mask)
     return np.bincount(mask.ravel(), minlength=IGNORE + 1)
 
 
-def describe_shares(counts: np.ndarray, classes: Classes) -> str:
-    shares = counts / max(counts.sum(), 1)
-    named = [*zip(classes.names, shares, strict=False), ("ignored", shares[IGNORE])]
-    return ", ".join(f"{name} {100 * share:.3g}%" for name, share in named)
+def _shares(counts: np.ndarray, classes: Classes) -> str:
+    percents = 100 * counts / max(counts.sum(), 1)
+    named = [*zip(classes.names, percents, strict=False), ("ignored", percents[IGNORE])]
+    return ", ".join(f"{name} {percent:.3g}%" for name, percent in named)

@@ -1,19 +1,22 @@
 """Datasets of ready-made tiles, listed in a CSV index."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .catalogue import Catalogue, attempt_each
 from .class_rasters import open_classes
 from .classes import FOREGROUND, Classes, ClassSpec, Value, some
-from .errors import DataError
+from .errors import DataError, redact
 from .labels import Labels, RasterLabels
+from .paths import is_virtual
 from .rasters import Raster
-from .site_dataset import SiteDataset, require_count
+from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
 from .targets import FRAME_FIELD
 from .tile_index import read_index
@@ -74,36 +77,56 @@ class SegmentationDataset(SiteDataset):
     def _shape(self) -> tuple[int, int]:
         if self._crop_size:
             return self._crop_size, self._crop_size
-        sizes = np.array([(site.image.height, site.image.width) for site in self.sites])
+        sizes = np.array([(site.image.height, site.image.width) for site in self._sites.sites])
         # A few huge tiles are cut up, and don't make all the others mostly padding.
         height, width = np.where(sizes <= 2 * np.median(sizes, axis=0), sizes, 0).max(axis=0).tolist()
         return height, width
 
-    def _find_sites(self) -> list[Site]:
-        @cache  # Rows are often repeated, to be seen more.
-        def open_site(cells: tuple[tuple[str, str], ...]) -> Site:
-            row = dict(cells)
-            image = self._open_image(row.pop("image"))
-            return Site(image, self._open_labels(image, row.pop("mask"), row))
+    @property
+    def _files(self) -> list[str]:
+        return [path for row in self.rows for path in row.values()]
 
-        sites = self._each((tuple(row.items()) for row in self.rows), open_site)
-        if not sites:
+    @property
+    def _needs_every_site(self) -> bool:
+        """Tiles that each fill one window need no grid: a row is a sample."""
+        sizes = {(site.image.height, site.image.width) for site in self._found.sites}
+        one_each = len(sizes) == 1 and not self.pixel_size and max(sizes.pop()) <= (self._crop_size or math.inf)
+        return super()._needs_every_site and (self.oversample > 0 or not one_each)
+
+    def _find_sites(self) -> Catalogue:
+        # Looking for a file costs far less than opening it.
+        local = [path for path in self._files if not is_virtual(path)]
+        attempt_each(local, os.stat, self._problems)
+        found = Catalogue.of([row["image"] for row in self.rows], self._open_site, self._problems)
+        if not found.sites:
             raise DataError(f"No tile of {self.input_csv_path} can be read. Is `root_dir` right?")
-        return sites
+        return found
+
+    def _open_site(self, number: int) -> Site:
+        row = dict(self.rows[number])
+        image = self._open_image(row.pop("image"))
+        return Site(image, self._open_labels(image, row.pop("mask"), row))
 
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
         return RasterLabels(open_classes(mask, image, keep_nodata=True))
 
     def hold_out(self, others: Iterable[object]) -> None:
         """Report the tiles whose ground the other datasets have too. An index says what to train on, so they stay."""
-        places = zip(self._sites, self._ground_shared_with(others), strict=True)
-        shared = [site.image.name for site, place in places if not place.is_empty and site.within(place)]
+        others = list(others)
+        ground = ground_under(others)
+        listed = {row["image"] for other in others if isinstance(other, SegmentationDataset) for row in other.rows}
+        shared = [
+            redact(row["image"])
+            for number, row in enumerate(self.rows)
+            if row["image"] in listed or ((site := self._found.opened.get(number)) and ground.keep(site))
+        ]
         if shared:
             log.warning(
-                "%d of the %d training tiles in %s share ground with validation or test data, so scores will be too "
+                "%s%d of the %d training tiles in %s share ground with validation or test data, so scores will be too "
                 "high: %s",
+                "" if self._found.is_whole else "At least ",
                 len(shared),
-                len(self._sites),
+                len(self.rows),
                 self.input_csv_path,
                 some(shared),
             )
@@ -113,7 +136,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
     """Tiles with frame-field targets, from the index's further columns or else worked out from the mask.
 
     Args:
-        angles_from: the axis that `crossfield_mask` measures from: "row", or "column" for masks built before April 2023.
+        angles_from: the axis that `crossfield_mask` measures from: "row", or "column" in masks from before April 2023.
         return_boundary_mask, return_vertex_mask, return_crossfield_mask: false leaves that column unread.
         return_distance_mask, return_size_mask: true gives the target even if no loss asks for it.
 
@@ -156,11 +179,12 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
         return TileLabels(open_classes(mask, image, keep_nodata=True), image, others, self.angles_from)
 
-    def _find_sites(self) -> list[Site]:
-        sites = super()._find_sites()
-        tiles = [site.labels for site in sites if isinstance(site.labels, TileLabels)]
+    def _find_sites(self) -> Catalogue:
+        found = super()._find_sites()
+        tiles = [site.labels for site in found.sites if isinstance(site.labels, TileLabels)]
         some_tiles = tiles[:: max(len(tiles) // TILES_FOR_ANGLES, 1)]
-        as_read, mirrored = sum(self._each(some_tiles, TileLabels.angle_agreement), np.zeros(2))
+        agreements = attempt_each(some_tiles, TileLabels.angle_agreement, self._problems)
+        as_read, mirrored = sum((each for each in agreements if each is not None), np.zeros(2))
         # Nothing marks the convention, and the wrong one would teach a wrong field without a sign.
         if mirrored > 1.2 * as_read:
             other = "column" if self.angles_from == "row" else "row"
@@ -168,4 +192,4 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
                 f"The angles in {self.input_csv_path} don't follow the boundary masks, but would if they were measured "
                 f"from the {other} axis. Set `angles_from: {other}`."
             )
-        return sites
+        return found

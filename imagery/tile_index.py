@@ -50,19 +50,24 @@ def read_index(
 def _rows(path: str | Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     """Numbered rows from the header on. The first line with one of these names is it, and tells the separator."""
     try:
-        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
-        start, separator = _find_header(path, lines, names)
-        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=False)
+        lines = [line.rstrip(" ") for line in Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")]
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} can't be read. Save it as 'CSV UTF-8'. ({error})") from None
+    start, separator = _find_header(path, lines, names)
+    # Strict, or an unclosed quote would swallow the rows after it.
+    reader, line = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True), start + 1
+    try:
         for cells in reader:
-            yield start + reader.line_num, [cell.strip() for cell in cells]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise DataError(f"{path} can't be read. Save it as 'CSV UTF-8'. ({error})") from error
+            yield line, [cell.strip() for cell in cells]
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: a quote is unclosed or out of place ({error}).") from None
 
 
 def _find_header(path: str | Path, lines: list[str], names: Sequence[str]) -> tuple[int, str]:
     for number, line in enumerate(lines[:100]):
         for separator in SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             if len(cells) > 1 and any(column_name(cell) in names for cell in cells):
                 return number, separator
     raise DataError(f"{path} has no header with `{names[0]}` beside other columns. It starts with {lines[0][:200]!r}.")

@@ -35,10 +35,6 @@ class TileLabels(RasterLabels):
     angles_from: str
 
     @property
-    def files(self) -> list[str]:
-        return [*super().files, *self.others.values()]
-
-    @property
     def settings(self) -> object:
         return self.angles_from
 

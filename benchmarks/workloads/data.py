@@ -34,7 +34,7 @@ def _batches(dataset: SiteDataset) -> Callable[[], object]:
         augmentation.RandomVerticalFlip(p=0.5),
         augmentation.ColorJitter(brightness=0.2, contrast=0.2, p=0.5),
     ]
-    augment, normalize = BatchAugmentation(operations, preprocessing), Normalize(preprocessing)
+    augment, normalize = BatchAugmentation(operations, preprocessing, inplace=True), Normalize(preprocessing)
 
     def work() -> dict[str, torch.Tensor]:
         threads = torch.get_num_threads()
