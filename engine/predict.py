@@ -61,7 +61,8 @@ def main(argv: list[str] | None = None) -> int:
         tune_process()
     log.info("Running %s with %s.", args.model, predictor.network.runtime)
     polygons = True if args.polygons == [] else args.polygons
-    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite)
+    config = Path(args.config).read_bytes().hex() if args.config else ""
+    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite, variant=config)
     report = predict_files(predictor, args.inputs, args.output, products, handlers)
     if "WORLD_SIZE" in os.environ:
         from engine.world import leave

@@ -61,7 +61,7 @@ def _from_checkpoint(path: Path, digest: str, device: str, runtime: str, trust: 
     if not wants_onnx:
         return converter.pytorch(device)
     try:
-        content = converter.onnx()
+        content = converter.onnx(patient=runtime == "onnx")
     except ExportError as error:
         if runtime == "onnx":
             raise

@@ -35,6 +35,7 @@ class Products:
     area: str | Path | None = None  # A vector file: all else is nodata.
     separate: bool = False  # Don't join sheets that adjoin.
     overwrite: bool = False  # Redo what is finished.
+    variant: str = ""  # Whatever else a finished output must have been made with, such as the handlers' settings.
 
     def outlined(self, legend: Legend) -> dict[int, str]:
         """The names of the classes that get polygons, by index."""
@@ -109,7 +110,7 @@ class Order:
             self.polygonizer = copy.copy(self.polygonizer)
             self.polygonizer.options = {"threshold": predictor.legend.threshold, **self.polygonizer.options}
         shapes = self.area and shapely.to_wkb(self.area.polygons(None)).tolist()
-        self.key = fingerprint(predictor.settings, shapes, list(map(name_of, handlers)))
+        self.key = fingerprint(predictor.settings, shapes, list(map(name_of, handlers)), products.variant)
         self.polygons_key = fingerprint(self.outlined, self.polygonizer.method, self.polygonizer.options)
 
 

@@ -48,11 +48,11 @@ class Spool:
             # Only the winner counts, and rounding must not change which class that is.
             winners = np.arange(len(stored))[:, None, None] == self._legend.winners(block.maps)
             stored = np.where(valid, np.maximum(stored, 1) * winners, stored)
-        count, height, width = stored.shape
+        size = dict(zip(("count", "height", "width"), stored.shape, strict=True))
         layout = {"tiled": True, "blockysize": 64, "interleave": "band", "compress": "zstd", "zstd_level": 1}
         # Through memory, because GDAL doesn't report a disk that fills up while a file is closed.
         with MemoryFile() as memory, atomic_path(self._path(block.row, block.col)) as draft:
-            with memory.open(driver="GTiff", count=count, height=height, width=width, dtype="uint8", **layout) as file:
+            with memory.open(driver="GTiff", dtype="uint8", transform=self.grid.transform, **size, **layout) as file:
                 file.write(stored)
             draft.write_bytes(memory.getbuffer())
 

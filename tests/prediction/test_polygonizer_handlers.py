@@ -1,0 +1,68 @@
+import threading
+
+import pytest
+import shapely
+import torch
+
+from callbacks import ActiveSkeletonsPolygonizerCallback, FrameFieldPolygonizerCallback, polygonizers
+from engine import Event, Task, Trainer, on
+from engine.prediction import predict_files
+
+HOUSE = [(10, 20, 20, 40)]
+BOUNDS = 500010, 3999990, 500020, 3999995
+
+
+class Roofs(Task):
+    def __init__(self):
+        super().__init__(torch.nn.Identity(), torch.nn.MSELoss())
+
+    def predict(self, model, batch):
+        red = batch["image"][:, :1] / 260
+        return {"seg": red, "crossfield": torch.cat([0 * red - 1, 0 * red, 0 * red, 0 * red], 1)}
+
+
+@pytest.mark.parametrize("handler", [FrameFieldPolygonizerCallback, ActiveSkeletonsPolygonizerCallback])
+def test_the_trainer_and_the_command_give_the_same_polygons(tmp_path, model, scene, houses, layer, handler):
+    image = houses(40, 60, HOUSE)
+    batch = {"image": torch.tensor(image)[None].float(), "path": [str(scene("a.tif", image))]}
+    Trainer([handler(write_interval="batch")], output_dir=tmp_path).predict(
+        Roofs(), [batch, batch, {"image": batch["image"]}]
+    )
+    predict_files(model("field"), tmp_path / "a.tif", tmp_path / "out", handlers=[handler()])
+    for path in "polygons/a.gpkg", "polygons/a-000001.gpkg", "out/a.gpkg":
+        assert shapely.bounds(layer(tmp_path / path)[0]).tolist() == [pytest.approx(BOUNDS, abs=0.15)]
+    assert shapely.bounds(layer(tmp_path / "polygons/000002.gpkg")[0][0]) == pytest.approx((20, 10, 40, 20), abs=0.3)
+
+
+def test_images_that_fail_are_listed_after_the_rest_are_written(tmp_path, scene, houses):
+    image = houses(40, 60, HOUSE)
+    batch = {
+        "image": torch.tensor(image).float().expand(2, -1, -1, -1),
+        "path": ["gone.tif", str(scene("a.tif", image))],
+    }
+    with pytest.raises(ValueError, match=r"1 of 2 images gave no polygons:\n  gone: "):
+        Trainer([FrameFieldPolygonizerCallback()], output_dir=tmp_path).predict(Roofs(), [batch])
+    assert (tmp_path / "polygons/a.gpkg").exists()
+
+
+def test_the_network_runs_ahead_but_only_as_far_as_the_queue(tmp_path, monkeypatch):
+    written, leads, queue_is_full = [], [], threading.Event()
+    monkeypatch.setattr(polygonizers, "write_polygons", lambda *_: written.append(queue_is_full.wait(60)))
+
+    @on(Event.PREDICT_BATCH_END)
+    def watch(state):
+        leads.append(state.eval_batch_index + 1 - len(written))
+        if leads[-1] == 3:
+            queue_is_full.set()
+
+    handlers = [FrameFieldPolygonizerCallback(queue_size=2), watch]
+    Trainer(handlers, output_dir=tmp_path).predict(Roofs(), [{"image": torch.zeros(1, 3, 4, 4)}] * 30)
+    assert written == [True] * 30 and max(leads) == 3
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"write_interval": "step"}, {"method": "wall"}, {"file_format": "kml"}, {"queue_size": 0}]
+)
+def test_wrong_settings_are_refused_at_once(wrong):
+    with pytest.raises(ValueError, match=str(*wrong.values())):
+        FrameFieldPolygonizerCallback(**wrong)
