@@ -156,13 +156,16 @@ def stroke(
                 y, low, high = row + 0.5 - y0, min(x0, x1) - reach, max(x0, x1) + reach
                 if abs(dy) > 1e-6:
                     low, high = max(low, x0 + y * slope - spread), min(high, x0 + y * slope + spread)
-                for col in range(*_centres(low, high, edge.shape[1])):
-                    x = col + 0.5 - x0
-                    along = min(max(x * dx + y * dy, 0.0), length)
-                    gap = abs(x * dy - y * dx) if 0 < along < length else _norm(x - along * dx, y - along * dy)
-                    nearness = reach - gap
-                    if nearness > edge[row, col]:
-                        edge[row, col], tangent[0, row, col], tangent[1, row, col] = nearness, dy, dx
+                first, last = _centres(low, high, edge.shape[1])
+                line = np.uint64(row)  # Unsigned indices need no test for negative ones.
+                for col in range(np.uint64(first), np.uint64(last)):
+                    x = np.int64(col) + 0.5 - x0
+                    along = x * dx + y * dy
+                    gap = abs(x * dy - y * dx)
+                    if along < 0 or along > length:
+                        gap = _norm(gap, max(-along, along - length))
+                    if reach - gap > edge[line, col]:
+                        edge[line, col], tangent[0, line, col], tangent[1, line, col] = reach - gap, dy, dx
     flat = edge.reshape(-1)
     for i in range(len(flat)):
         flat[i] = np.float32(1) if flat[i] > np.float32(1) else flat[i]

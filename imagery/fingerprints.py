@@ -7,20 +7,24 @@ from collections.abc import Iterable
 from .errors import redact
 
 BYTES_READ = 2**28
+FILES_READ = 2048
 PIECE = 2**12
 
 
 def fingerprint(paths: Iterable[str | os.PathLike[str]], settings: object = None) -> str:
-    """Small datasets are read whole. Large ones give their files' sizes and evenly spread pieces."""
+    """Small datasets are read whole. Large ones give their files' sizes, and evenly spread pieces of some of them."""
     files = list(dict.fromkeys(map(os.fspath, paths)))
     digest = hashlib.sha256(repr(settings).encode())
-    pieces = max(BYTES_READ // PIECE // max(len(files), 1), 2)
-    for path in files:
+    pieces = max(BYTES_READ // PIECE // min(len(files) or 1, FILES_READ), 2)
+    step = len(files) // FILES_READ + 1
+    for number, path in enumerate(files):
         if not os.path.isfile(path):
             digest.update(os.path.basename(redact(path)).encode())
             continue
         size = os.path.getsize(path)
         digest.update(str(size).encode())
+        if number % step:
+            continue
         with open(path, "rb") as file:
             if size <= pieces * PIECE:
                 digest.update(file.read())

@@ -32,7 +32,8 @@ def without_query(path: str | os.PathLike[str]) -> PurePath:
 
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
-    return without_query(path).suffix.lower()
+    path = os.fspath(path)  # Without pathlib, which is slow for a folder of 10,000 tiles.
+    return os.path.splitext((path.partition("?")[0] if "://" in path else path).rstrip("/"))[1].lower()
 
 
 def is_hidden(path: str | os.PathLike[str]) -> bool:

@@ -89,9 +89,7 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
         return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or self._sites.count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no sample {index} among {len(self)}")
-        index %= len(self)
+        index = range(len(self))[index]
         if isinstance(self._windows, GridWindows):
             site, window, counted = self._windows[index]
             mask = np.full(window[2:], IGNORE, np.uint8)

@@ -95,5 +95,6 @@ class Site:
         image = self.image.read(*window)
         if self.hidden is not None:
             np.copyto(image, np.nan, where=self._pixels(self._outlines[1], window))
-        np.copyto(mask, IGNORE, where=np.isnan(image[0]))
+        if (gaps := np.isnan(image[0])).any():
+            mask[gaps] = IGNORE
         return image

@@ -1,17 +1,15 @@
 """Frame-field samples, from the files to a normalised batch."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from kornia import augmentation
 from torch.utils.data import default_collate
 
+from benchmarks.workloads import DATA
 from imagery import BatchAugmentation, FrameFieldSegmentationDataset, Normalize, SceneDataset
 from imagery.site_dataset import SiteDataset
 
-DATA = Path(os.environ.get("MANSARD_DATA", Path(__file__).parents[3] / "shared" / "data"))
 SAMPLES, BATCH, SIDE = 48, 8, 256
 
 

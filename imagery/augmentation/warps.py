@@ -136,20 +136,31 @@ def _rearrange(layers: Layers, moved: Layers, sample: int, inverse: list[list[in
     flips = [axis for axis, step in ((1, row_step), (2, column_step)) if step < 0]
     for key, layer in layers.items():
         part = (layer[sample].mT if transposed else layer[sample])[:, rows, columns]
-        if key == "gt_field" and transposed:
-            part = part.flip([0, *flips])
-        elif flips:
-            part = part.flip(flips)
-        elif moved is layers:
-            part = part.clone()
         out = moved[key][sample]
-        if part.shape != out.shape:
-            out = out.fill_(EMPTY[key])[:, to_rows, to_columns]
-        out.copy_(part)
+        if moved is layers and not transposed and part.shape == out.shape and _suits_numba(out):
+            from .flips import flip_in_place
+
+            flip_in_place(out.numpy(), 1 in flips, 2 in flips)
+        else:
+            if key == "gt_field" and transposed:
+                part = part.flip([0, *flips])
+            elif flips:
+                part = part.flip(flips)
+            elif moved is layers:
+                part = part.clone()
+            if part.shape != out.shape:
+                out = out.fill_(EMPTY[key])[:, to_rows, to_columns]
+            out.copy_(part)
         if key == "gt_field" and len(flips) == 1:  # Two flips negate both components, which is the same tangent.
             out[0].neg_()
         elif key == "sizes" and (growth := layer[0].numel() / moved[key][0].numel()) != 1:
             out.copy_(rescale_shares(part, growth))
+
+
+def _suits_numba(layer: Tensor) -> bool:
+    """Small maps stay in the cache, and gain less than importing numba costs."""
+    plain = layer.is_cpu and layer.is_contiguous() and layer.dtype in (torch.float32, torch.int64, torch.bool)
+    return plain and layer.shape[1] * layer.shape[2] >= 128**2
 
 
 def _overlap(start: int, step: int, source_length: int, length: int) -> tuple[slice, slice]:
