@@ -74,7 +74,9 @@ def check(node: Any, where: str) -> None:
             raise ConfigError(f"{at}._target_: {block['_target_']} is not a class or a function.")
         parameters = parameters_of(target).values()
         names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and not _swallows_arguments(block, target)
+        # A decorated constructor may take more than it declares, as transformers' configs do.
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) or hasattr(target.__init__, "__wrapped__")
+        takes_any &= not _swallows_arguments(block, target)
         for key in block.keys() - {*names, *RESERVED}:
             if not takes_any or difflib.get_close_matches(str(key), names, cutoff=0.86):
                 hint = suggestion(key, names) or f" It takes: {', '.join(names) or 'none'}."
