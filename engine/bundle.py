@@ -2,8 +2,10 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,10 @@ from engine.card import Card
 from engine.config import network
 from engine.errors import ConfigError
 from engine.tasks.classification import logits_of
+from engine.tasks.found import as_objects, box_tensors
 from engine.tasks.maps import as_maps, final_activation, size_multiple
-from imagery import Normalize, Preprocessing
+from imagery import Normalize, Objects, Preprocessing
+from models.object_model import MIN_SCORE
 from polygonizers.maps import FIELD_BANDS, FRAME_FIELD_BANDS
 
 
@@ -30,7 +34,21 @@ class Bundle:
 
     def network(self) -> nn.Module:
         """From raw N×C×H×W pixels, with NaN for nodata, to class probabilities and then any frame field."""
+        if self.finds_objects:
+            raise ValueError(f"A model of the task {self.card.task} gives objects, and has no maps to give or export.")
         return _RawToProbabilities(self).eval()
+
+    @property
+    def finds_objects(self) -> bool:
+        return self.card.finds_objects
+
+    @torch.no_grad()
+    def find(self, pixels: Tensor, boxes: Sequence[Any] | None = None, min_score: float = MIN_SCORE) -> list[Objects]:
+        """The objects in raw N×C×H×W pixels of any size. A PolygonRNN needs `boxes`: K×4 for each image."""
+        image = Normalize(Preprocessing.from_dict(self.card.preprocessing)).to(pixels.device)(pixels)
+        given = None if boxes is None else box_tensors(boxes, pixels.device)
+        found = self.model(image.contiguous(memory_format=torch.channels_last), given, min_score)
+        return [as_objects(each) for each in found]
 
     def frame_field_bands(self) -> list[str]:
         """The names of a frame-field network's output channels."""

@@ -32,3 +32,8 @@ from .pictures import read_picture as read_picture
 from .scene_dataset import SceneDataset as SceneDataset
 from .tile_datasets import FrameFieldSegmentationDataset as FrameFieldSegmentationDataset
 from .tile_datasets import SegmentationDataset as SegmentationDataset
+from .objects import Objects as Objects
+from .object_datasets import CocoDataset as CocoDataset
+from .object_datasets import InstanceSegmentationDataset as InstanceSegmentationDataset
+from .object_datasets import ObjectDetectionDataset as ObjectDetectionDataset
+from .object_datasets import PolygonRNNDataset as PolygonRNNDataset

@@ -19,6 +19,7 @@ from .classes import Classes, ClassSpec, Numbering, Value, some
 from .errors import DataError
 from .fingerprints import fingerprint
 from .labels import RasterLabels
+from .object_samples import OBJECTS, take_objects, with_background
 from .places import Places, choose_blocks
 from .preprocessing import Preprocessing
 from .raster_file import Window
@@ -36,7 +37,7 @@ WINDOWS_FOR_SHARES, WINDOWS_FOR_VALUES, WINDOWS_FOR_ANCHORS = 256, 1024, 4096
 MOST_DRAWS = 100
 
 
-class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
+class SiteDataset(Dataset[dict[str, Any]], ABC):
     """Random crops if `samples_per_epoch` is given, or else a grid that counts every pixel once.
 
     Files are opened on first use, so that a dataset can first be matched to a model.
@@ -88,7 +89,7 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
         windows, _, _ = self._windows, self.classes, self._balanced
         return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or self._sites.count
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         if isinstance(self._windows, GridWindows):
             site, window, counted = self._windows[index]
@@ -100,7 +101,10 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
             site, window, mask, image = self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
             arrays = {"image": image}
         arrays |= {"mask": mask.astype(np.int64), "valid": mask != IGNORE, **self._make_targets(site, window)}
-        return {key: torch.from_numpy(array) for key, array in arrays.items()}
+        sample: dict[str, Any] = {key: torch.from_numpy(array) for key, array in arrays.items()}
+        if OBJECTS in self._targets:
+            sample[OBJECTS] = take_objects(site.labels, window, self.classes, arrays["image"], mask)
+        return sample
 
     def _draw(self, windows: RandomWindows | RandomTiles) -> tuple[Site, Window, np.ndarray, np.ndarray]:
         """A crop with enough labelled ground. Each miss lowers the bar, so that sparse labels are used too."""
@@ -144,16 +148,19 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
         return Survey(self._sites, WINDOWS_FOR_SHARES).counts(self.classes, with_imagery=True)[: len(self.class_names)]
 
     def request(self, targets: Iterable[str]) -> None:
-        """Add targets to every sample: `gt_polygons_image`, `gt_field`, `distances` or `sizes`."""
+        """Add targets to every sample: `gt_polygons_image`, `gt_field`, `distances`, `sizes` or `objects`."""
         wanted = set(targets) - {"image", "mask", "valid"}
-        if unknown := sorted(wanted - FRAME_FIELD - WEIGHTING):
-            raise ValueError(f"There is no target {some(unknown)}. There are {some(sorted(FRAME_FIELD | WEIGHTING))}.")
-        if wanted and not self.classes.binary:
+        if unknown := sorted(wanted - (known := {*FRAME_FIELD, *WEIGHTING, OBJECTS})):
+            raise ValueError(f"There is no target {some(unknown)}. There are {some(sorted(known))}.")
+        if wanted - {OBJECTS} and not self.classes.binary:
             raise DataError(
                 f"{some(sorted(wanted))} need one class of objects, but the labels have {some(self.class_names)}. "
                 "Under `classes`, give the objects' values one name, and the others `background` or `ignore`."
             )
         self._targets |= wanted
+        if OBJECTS in wanted:  # They may need a class more.
+            self.__dict__.pop("_classes", None)
+            self._use(self._found)
         self._make_targets(self._sites.sites[0], Window(0, 0, 8, 8))  # Compile now, and not in every worker.
 
     def measure(self) -> Preprocessing:
@@ -236,7 +243,11 @@ class SiteDataset(Dataset[dict[str, torch.Tensor]], ABC):
     def _classes(self) -> tuple[Classes, Classes]:
         named = self._numbering.spec is not None or self._numbering.training
         found = Survey(self._found, WINDOWS_FOR_SHARES if named else WINDOWS_FOR_VALUES).values()
-        return self._numbering.resolve(found, rasters=isinstance(self._found.sites[0].labels, RasterLabels))
+        rasters = isinstance(self._found.sites[0].labels, RasterLabels)
+        stated, assumed = self._numbering.resolve(found, rasters)
+        if OBJECTS in self._targets:
+            return with_background(stated, rasters), with_background(assumed, rasters)
+        return stated, assumed
 
     @cached_property
     def _windows(self) -> GridWindows | RandomWindows | RandomTiles:

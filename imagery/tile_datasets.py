@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -27,7 +28,69 @@ log = logging.getLogger(__name__)
 TILES_FOR_ANGLES = 8
 
 
-class SegmentationDataset(SiteDataset):
+class TileDataset(SiteDataset):
+    """A site for each row of an index. A row names its files, among them its `image`. `options` are `SiteDataset`'s."""
+
+    def __init__(self, index_path: str, rows: list[dict[str, str]], crop_size: int | None, *options: Any) -> None:
+        require_count("crop_size", crop_size)
+        super().__init__(*options)
+        self.index_path, self.rows, self._crop_size = index_path, rows, crop_size
+
+    @abstractmethod
+    def _open_site(self, number: int) -> Site: ...
+
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
+        if self._crop_size:
+            return self._crop_size, self._crop_size
+        sizes = np.array([(site.image.height, site.image.width) for site in self._sites.sites])
+        # A few huge tiles are cut up, and don't make all the others mostly padding.
+        height, width = np.where(sizes <= 2 * np.median(sizes, axis=0), sizes, 0).max(axis=0).tolist()
+        return height, width
+
+    @property
+    def _files(self) -> list[str]:
+        return [path for row in self.rows for path in row.values()]
+
+    @property
+    def _needs_every_site(self) -> bool:
+        """Tiles that each fill one window need no grid: a row is a sample."""
+        sizes = {(site.image.height, site.image.width) for site in self._found.sites}
+        one_each = len(sizes) == 1 and not self.pixel_size and max(sizes.pop()) <= (self._crop_size or math.inf)
+        return super()._needs_every_site and (self.oversample > 0 or not one_each)
+
+    def _find_sites(self) -> Catalogue:
+        # Looking for a file costs far less than opening it.
+        local = [path for path in self._files if not is_virtual(path)]
+        attempt_each(local, os.stat, self._problems)
+        found = Catalogue.of([row["image"] for row in self.rows], self._open_site, self._problems)
+        if not found.sites:
+            raise DataError(f"No tile of {self.index_path} can be read. Is `root_dir` right?")
+        return found
+
+    def hold_out(self, others: Iterable[object]) -> None:
+        """Report the tiles whose ground the other datasets have too. An index says what to train on, so they stay."""
+        others = list(others)
+        ground = ground_under(others)
+        listed = {row["image"] for other in others if isinstance(other, TileDataset) for row in other.rows}
+        shared = [
+            redact(row["image"])
+            for number, row in enumerate(self.rows)
+            if row["image"] in listed or ((site := self._found.opened.get(number)) and ground.keep(site))
+        ]
+        if shared:
+            log.warning(
+                "%s%d of the %d training tiles in %s share ground with validation or test data, so scores will be too "
+                "high: %s",
+                "" if self._found.is_whole else "At least ",
+                len(shared),
+                len(self.rows),
+                self.index_path,
+                some(shared),
+            )
+
+
+class SegmentationDataset(TileDataset):
     """One sample for each row of a CSV index, which has the columns `image` and `mask` (or `polygon_mask`).
 
     Args:
@@ -63,44 +126,15 @@ class SegmentationDataset(SiteDataset):
     ) -> None:
         require_count("n_first_rows_to_read", n_first_rows_to_read)
         require_count("n_classes", n_classes)
-        require_count("crop_size", crop_size)
         if n_classes and classes is None:
             classes = [str(value) for value in range(n_classes)] if n_classes > 2 else [FOREGROUND]
         elif n_classes and classes and len(names := Classes.named(classes).names) != max(n_classes, 2):
             raise ValueError(f"n_classes is {n_classes}, but classes names {len(names)}: {some(names)}")
-        super().__init__(classes, ignore_index, samples_per_epoch, oversample, selected_bands, pixel_size, nodata)
-        self.input_csv_path, self._crop_size = os.fspath(input_csv_path), crop_size
+        path = os.fspath(input_csv_path)
         columns = {"image": [image_key or "image"], "mask": [mask_key] if mask_key else ["mask", "polygon_mask"]}
-        self.rows = read_index(self.input_csv_path, columns, self._optional_columns, root_dir, n_first_rows_to_read)
-
-    @cached_property
-    def _shape(self) -> tuple[int, int]:
-        if self._crop_size:
-            return self._crop_size, self._crop_size
-        sizes = np.array([(site.image.height, site.image.width) for site in self._sites.sites])
-        # A few huge tiles are cut up, and don't make all the others mostly padding.
-        height, width = np.where(sizes <= 2 * np.median(sizes, axis=0), sizes, 0).max(axis=0).tolist()
-        return height, width
-
-    @property
-    def _files(self) -> list[str]:
-        return [path for row in self.rows for path in row.values()]
-
-    @property
-    def _needs_every_site(self) -> bool:
-        """Tiles that each fill one window need no grid: a row is a sample."""
-        sizes = {(site.image.height, site.image.width) for site in self._found.sites}
-        one_each = len(sizes) == 1 and not self.pixel_size and max(sizes.pop()) <= (self._crop_size or math.inf)
-        return super()._needs_every_site and (self.oversample > 0 or not one_each)
-
-    def _find_sites(self) -> Catalogue:
-        # Looking for a file costs far less than opening it.
-        local = [path for path in self._files if not is_virtual(path)]
-        attempt_each(local, os.stat, self._problems)
-        found = Catalogue.of([row["image"] for row in self.rows], self._open_site, self._problems)
-        if not found.sites:
-            raise DataError(f"No tile of {self.input_csv_path} can be read. Is `root_dir` right?")
-        return found
+        rows = read_index(path, columns, self._optional_columns, root_dir, n_first_rows_to_read)
+        options = samples_per_epoch, oversample, selected_bands, pixel_size, nodata
+        super().__init__(path, rows, crop_size, classes, ignore_index, *options)
 
     def _open_site(self, number: int) -> Site:
         row = dict(self.rows[number])
@@ -109,27 +143,6 @@ class SegmentationDataset(SiteDataset):
 
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
         return RasterLabels(open_classes(mask, image, keep_nodata=True))
-
-    def hold_out(self, others: Iterable[object]) -> None:
-        """Report the tiles whose ground the other datasets have too. An index says what to train on, so they stay."""
-        others = list(others)
-        ground = ground_under(others)
-        listed = {row["image"] for other in others if isinstance(other, SegmentationDataset) for row in other.rows}
-        shared = [
-            redact(row["image"])
-            for number, row in enumerate(self.rows)
-            if row["image"] in listed or ((site := self._found.opened.get(number)) and ground.keep(site))
-        ]
-        if shared:
-            log.warning(
-                "%s%d of the %d training tiles in %s share ground with validation or test data, so scores will be too "
-                "high: %s",
-                "" if self._found.is_whole else "At least ",
-                len(shared),
-                len(self.rows),
-                self.input_csv_path,
-                some(shared),
-            )
 
 
 class FrameFieldSegmentationDataset(SegmentationDataset):
@@ -189,7 +202,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         if mirrored > 1.2 * as_read:
             other = "column" if self.angles_from == "row" else "row"
             raise DataError(
-                f"The angles in {self.input_csv_path} don't follow the boundary masks, but would if they were measured "
+                f"The angles in {self.index_path} don't follow the boundary masks, but would if they were measured "
                 f"from the {other} axis. Set `angles_from: {other}`."
             )
         return found

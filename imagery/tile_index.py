@@ -20,7 +20,7 @@ def read_index(
     path: str | Path,
     required: dict[str, Sequence[str]],
     optional: Sequence[str] = (),
-    root: str | Path | None = None,
+    root: str | os.PathLike[str] | None = None,
     most_rows: int | None = None,
 ) -> list[dict[str, str]]:
     """The files that each row names. `required` gives, for each key, the names that its column may have."""
@@ -29,7 +29,7 @@ def read_index(
     header = [column_name(cell) for cell in next(rows)[1]]
     columns = {key: _find_column(path, header, names) for key, names in required.items()}
     columns |= {name: _find_column(path, header, [name]) for name in optional if name in header}
-    folders = [os.path.dirname(os.path.abspath(path)), os.getcwd()] if root is None else [os.path.abspath(root)]
+    folders = start_folders(path, root)
     tiles: list[dict[str, str]] = []
     for line, cells in rows:
         if len(tiles) == most_rows:
@@ -41,7 +41,7 @@ def read_index(
         given = {key: cells[column] for key, column in columns.items() if column < len(cells) and cells[column]}
         if empty := [header[columns[key]] for key in required if key not in given]:
             raise DataError(f"{path}, line {line}: the column `{empty[0]}` is empty in {cells}.")
-        tiles.append({key: _locate(cell, folders, f"{path}, line {line}") for key, cell in given.items()})
+        tiles.append({key: locate(cell, folders, f"{path}, line {line}") for key, cell in given.items()})
     if not tiles:
         raise DataError(f"{path} lists no tiles.")
     return tiles
@@ -82,7 +82,12 @@ def _find_column(path: str | Path, header: list[str], names: Sequence[str]) -> i
     raise DataError(f"{path} has no column `{'` or `'.join(names)}`. Its columns are {', '.join(header)}.")
 
 
-def _locate(cell: str, folders: list[str], place: str) -> str:
+def start_folders(index: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> list[str]:
+    """Where an index's relative paths may start."""
+    return [os.path.dirname(os.path.abspath(index)), os.getcwd()] if root is None else [os.path.abspath(root)]
+
+
+def locate(cell: str, folders: list[str], place: str) -> str:
     """The file that a cell means. A missing one is left for the dataset to report, with all other bad files."""
     if "://" in cell or cell.startswith("/vsi"):
         return cell

@@ -14,6 +14,7 @@ from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
 LIBRARIES = "models.", "segmentation_models_pytorch.", "timm.", "torchvision.models.", "torch.nn.", "transformers."
+DETECTORS = "torchvision.models.detection."
 # Arguments that fetch weights, and the value that turns each off.
 _DOWNLOADS = {"encoder_weights": None, "weights": None, "weights_backbone": None, "pretrained": False}
 # Arguments that would make a library read a file, or fetch code, of the checkpoint's choosing.
@@ -32,6 +33,18 @@ def fitted_to_data(block: dict[str, Any], bands: int | None, classes: int, where
         defaults = {"in_channels": bands, "in_chans": bands, "classes": 1 if classes == 2 else classes}
         block |= {key: value for key, value in defaults.items() if value and key in known and key not in block}
     return block
+
+
+def fitted_to_objects(block: dict[str, Any], class_names: list[str]) -> dict[str, Any]:
+    """Fill in `num_classes`. torchvision refuses it beside pretrained weights, so there `build_model` fits the head."""
+    if (given := block.get("num_classes")) not in (None, len(class_names)):
+        raise ConfigError(
+            f"model.num_classes is {given}, but there are {len(class_names)}: {', '.join(class_names)}. Leave it out."
+        )
+    if block["_target_"].startswith(DETECTORS) and block.get("weights"):
+        return {key: value for key, value in block.items() if key != "num_classes"}
+    takes_it = "num_classes" in targets.parameters_of(targets.locate(block["_target_"], "model"))
+    return block | {"num_classes": len(class_names)} if takes_it and "box_predictor" not in block else block
 
 
 def _is_block(value: Any) -> bool:
@@ -62,6 +75,9 @@ def build_model(block: dict[str, Any], kind: str | None, classes: int) -> nn.Mod
     if kind == "classification" and block["_target_"].startswith(("timm.", "torchvision.models.", "models.")):
         with targets.blaming("model"):
             models.fit_head(model, classes)
+    if kind and any(base.__module__.startswith(DETECTORS) for base in type(model).__mro__):
+        with targets.blaming("model"):
+            return models.Detector(model, classes)
     return model
 
 
@@ -131,6 +147,9 @@ def read_starting_point(path: Path) -> tuple[dict[str, Any], dict[str, Any] | No
 
 def renew_head(model: nn.Module) -> None:
     """Forget the old classes, even where there are as many new ones."""
-    *_, head = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear))
-    head.reset_parameters()
+    if isinstance(model, models.ObjectModel):
+        model.renew_head()
+    else:
+        *_, head = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear))
+        head.reset_parameters()
     log.info("The classes differ from those of init_from, so the head starts afresh.")

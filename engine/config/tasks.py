@@ -12,21 +12,28 @@ from engine.config.data import Datasets
 from engine.config.schema import Config
 from engine.errors import ConfigError, suggestion
 from engine.task import Task, inputs_of
-from engine.tasks import ClassificationTask, FrameFieldTask, ImageTask, SegmentationTask
+from engine.tasks import OBJECT_TASKS, ClassificationTask, FrameFieldTask, ImageTask, ObjectTask, SegmentationTask
 from engine.tasks.maps import padded_maps, size_multiple
 
 TASKS: dict[str, type[Task]] = {task.kind: task for task in (SegmentationTask, FrameFieldTask, ClassificationTask)}
-TASKS["supervised"] = Task
+TASKS |= {**OBJECT_TASKS, "supervised": Task}
 
 
 def build_task(config: Config, data: Datasets, download: bool) -> Task:
     block = config.task if isinstance(config.task, dict) else None
     kind = targets.locate(block["_target_"], "task") if block else _choose(config, data)
     name = getattr(kind, "kind", None)
+    finds_objects = isinstance(kind, type) and issubclass(kind, ObjectTask)
+    if finds_objects:
+        data.request({"objects"})  # First, because it may add a class for the background.
     names = data.class_names or []
+    if finds_objects and not names:
+        raise ConfigError("train_dataset: an object model needs a dataset with `class_names`, the background first.")
     bands = len(data.preprocessing.band_names) if data.preprocessing else name and foreign.band_count(data.train)
 
     model_block = network.fitted_to_data(config.model, bands or None, len(names))
+    if finds_objects:
+        model_block = network.fitted_to_objects(model_block, names)
     model = network.build_model(
         model_block if download else network.without_downloads(model_block), name if names else None, len(names)
     )
@@ -66,11 +73,21 @@ def _choose(config: Config, data: Datasets) -> type[Task]:
     model = targets.locate(config.model["_target_"], "model")
     if isinstance(model, type) and issubclass(model, models.FrameFieldModel):
         return FrameFieldTask
+    if chosen := _object_task(config.model, model):
+        return chosen
     if hasattr(data.train, "request"):
         return SegmentationTask
     with targets.blaming("train_dataset"):
         dimensions, bands = foreign.target_dimensions(data.train), foreign.band_count(data.train)
     return Task if not bands or dimensions in (None, 1) else SegmentationTask if dimensions else ClassificationTask
+
+
+def _object_task(block: dict[str, Any], model: Any) -> type[Task] | None:
+    theirs = getattr(model, "__module__", "").startswith(network.DETECTORS)
+    if not theirs and not (isinstance(model, type) and issubclass(model, models.ObjectModel)):
+        return None
+    names = [inner["_target_"].lower() for inner, _ in targets.blocks_in(block, "model")]
+    return TASKS["instances" if any("maskrcnn" in name for name in names) else getattr(model, "kind", "detection")]
 
 
 def _classes_of(model: nn.Module, data: Datasets, kind: str) -> list[str]:

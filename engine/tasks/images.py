@@ -33,21 +33,22 @@ class ImageTask(Task):
     def __init__(
         self,
         model: nn.Module,
-        loss: nn.Module,
+        loss: nn.Module | None,
         metrics: "Iterable[Metric] | Mapping[str, Metric]" = (),
         *,
         class_names: Sequence[str],
         preprocessing: imagery.Preprocessing | None = None,
         augmentation: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        super().__init__(model, losses.as_multiloss(loss), metrics)
+        super().__init__(model, None if loss is None else losses.as_multiloss(loss), metrics)
         self.class_names, self.preprocessing = list(class_names), preprocessing
         self.normalize = imagery.Normalize(preprocessing) if preprocessing else nn.Identity()
         # Outside the module tree, so that its generators' buffers stay out of checkpoints and of DDP.
         self.augmentation = dict(augmentation or {})
-        self._mixup_alpha = self.loss.mixup_alpha
+        self._mixup_alpha = getattr(self.loss, "mixup_alpha", None)
         self._compile: bool | str = False
         self._planned_batches = math.inf
+        self._batch_size: int | None = None
 
     def setup(self, state: State) -> None:
         for parameter in self.model.parameters():

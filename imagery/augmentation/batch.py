@@ -16,7 +16,7 @@ from .resampling import EMPTY, Layers
 from .warps import FLIP_AXES, MatrixWarp, Params, has_matrix, is_warp, trace_warp
 
 if TYPE_CHECKING:
-    from imagery import Preprocessing
+    from imagery import Objects, Preprocessing
 
 
 class BatchAugmentation(nn.Module):
@@ -41,10 +41,11 @@ class BatchAugmentation(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         layers = _layers(batch)
         with torch.autocast(layers["image"].device.type, enabled=False):
-            layers = self._augment(layers)
-        return {**batch, **{key: layer[:, 0] if batch[key].ndim == 3 else layer for key, layer in layers.items()}}
+            layers, objects = self._augment(layers, batch.get("objects", []))
+        moved = {key: layer[:, 0] if batch[key].ndim == 3 else layer for key, layer in layers.items()}
+        return {**batch, **moved, **({"objects": objects} if objects else {})}
 
-    def _augment(self, layers: Layers) -> Layers:
+    def _augment(self, layers: Layers, objects: list[Objects]) -> tuple[Layers, list[Objects]]:
         original = layers["image"]
         pending = MatrixWarp(original.shape)
         for entry in _in_order(self.operations):
@@ -53,8 +54,13 @@ class BatchAugmentation(nn.Module):
                     pending.flip(FLIP_AXES[type(operation)], _choose(operation, len(original), params))
                 elif is_warp(operation) and has_matrix(operation):
                     pending.add(operation, params or operation.forward_parameters(pending.shape))
+                elif objects and is_warp(operation):
+                    raise ValueError(
+                        f"{type(operation).__name__} bends or mirrors the ground, so boxes and polygons can't follow "
+                        "it. Use flips, turns, crops, and affine or perspective warps without reflection padding."
+                    )
                 elif chosen := _choose(operation, len(original), params):
-                    layers = pending(layers, self.inplace)
+                    layers, objects = pending(layers, self.inplace), _moved(objects, pending)
                     if is_warp(operation):
                         layers = trace_warp(layers, operation, chosen)
                     else:
@@ -62,7 +68,11 @@ class BatchAugmentation(nn.Module):
                             layers = layers | {"image": original.clone()}
                         self.recolour(layers["image"], operation, chosen, params)
                     pending = MatrixWarp(layers["image"].shape)
-        return pending(layers, self.inplace)
+        return pending(layers, self.inplace), _moved(objects, pending)
+
+
+def _moved(objects: list[Objects], warp: MatrixWarp) -> list[Objects]:
+    return [each.warped(matrix, *warp.shape[2:]) for each, matrix in zip(objects, warp.matrices, strict=False)]
 
 
 def _layers(batch: Mapping[str, Any]) -> Layers:

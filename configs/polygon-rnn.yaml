@@ -1,0 +1,44 @@
+# A polygon for each box that it is given.
+data: ${oc.env:MANSARD_DATA,../shared/data}
+seed: 0
+output_dir: runs/polygon-rnn
+
+model:
+  _target_: models.PolygonRNN
+  backbone: resnet18
+  # The defaults are 224, 28 and 128. These houses are about 35 px wide, and a CPU learns more from cheap steps.
+  crop_size: 64
+  grid_size: 16
+  channels: 48
+  hidden_channels: [16, 16]
+  objects_per_batch: 24
+
+train_dataset:
+  _target_: imagery.SceneDataset
+  images: ${data}/banepa/train.tif
+  labels: ${data}/banepa/buildings.geojson # class_field names an attribute that holds the classes
+  classes: [building]
+  crop_size: 192
+  samples_per_epoch: 1000
+  gpu_augmentation_list:
+    - {_target_: kornia.augmentation.RandomHorizontalFlip, p: 0.5}
+    - {_target_: kornia.augmentation.RandomVerticalFlip, p: 0.5}
+    - {_target_: kornia.augmentation.RandomRotation90, times: [1, 1], p: 0.5}
+    - {_target_: kornia.augmentation.RandomAffine, degrees: 45.0, scale: [0.9, 1.25], p: 0.5}
+    - {_target_: kornia.augmentation.ColorJitter, brightness: 0.2, contrast: 0.2, p: 0.5}
+
+val_dataset:
+  _target_: imagery.SceneDataset
+  images: ${data}/banepa/val.tif
+  labels: ${data}/banepa/buildings.geojson
+  crop_size: 512 # Large, because a window's border cuts an object in two.
+  data_loader: {batch_size: 1}
+
+optimizer: {_target_: torch.optim.AdamW, lr: 4e-3, weight_decay: 0.05}
+scheduler_list:
+  - scheduler: {_target_: torch.optim.lr_scheduler.OneCycleLR, max_lr: 4e-3, pct_start: 0.1}
+    interval: step
+hyperparameters: {batch_size: 4, encoder_lr: 1e-3, no_decay_on_norms_and_biases: true}
+trainer: {max_epochs: 5, gradient_clip_val: 2.0, num_sanity_val_steps: 0}
+callbacks:
+  - {_target_: callbacks.ModelCheckpoint, monitor: iou/val, mode: max}
