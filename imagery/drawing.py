@@ -14,6 +14,20 @@ compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 @compiled
+def select(boxes: np.ndarray, numbers: np.ndarray, highest: np.ndarray, box: tuple[float, ...]) -> np.ndarray:
+    """The numbers of the boxes that meet `box`. They are sorted by least y, and `highest` is their running top."""
+    left, low, right, high = box
+    found, count = np.empty(len(boxes), np.int64), 0
+    for i in range(np.searchsorted(highest, low), len(boxes)):
+        if boxes[i, 1] > high:
+            break
+        if boxes[i, 0] <= right and boxes[i, 2] >= left and boxes[i, 3] >= low:
+            found[count] = numbers[i]
+            count += 1
+    return found[:count]
+
+
+@compiled
 def gather(
     points: np.ndarray, rings: np.ndarray, polygons: np.ndarray, chosen: np.ndarray, affine: tuple[float, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -125,8 +125,12 @@ class Layer:
         self.outlines = Outlines(self.polygons[order], numbers[order])
         self._table: tuple[Classes, np.ndarray] | None = None
 
+    @cached_property
+    def _tree(self) -> shapely.STRtree:
+        return shapely.STRtree(self.polygons)
+
     def touches(self, ground: shapely.Geometry) -> bool:
-        return bool(self.outlines.tree.query(ground, predicate="intersects").size)
+        return bool(self._tree.query(ground, predicate="intersects").size)
 
     def table(self, classes: Classes) -> np.ndarray:
         """The class index of each polygon number."""

@@ -50,7 +50,9 @@ class Outlines:
         self._points = shapely.get_coordinates(rings)
         self._rings = np.append(0, shapely.get_num_coordinates(rings).cumsum(dtype=np.int64))
         self._polygons = np.searchsorted(ring_owners, np.arange(len(parts) + 1))
-        self.tree = shapely.STRtree(parts)
+        boxes = shapely.bounds(parts)
+        order = np.argsort(boxes[:, 1])
+        self._index = boxes[order], order, np.maximum.accumulate(boxes[order, 3])
 
     def within(self, transform: Affine, window: Window, margin: int = 0) -> Shapes:
         """The polygons that may come within `margin` pixels of a window of the grid that `transform` places."""
@@ -58,9 +60,9 @@ class Outlines:
         row, col, height, width = grown(window, margin)
         corners = [(x, y) for x in (col, col + width) for y in (row, row + height)]
         xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
-        chosen = np.sort(self.tree.query(shapely.box(min(xs), min(ys), max(xs), max(ys))))
+        chosen = drawing.select(*self._index, (min(xs), min(ys), max(xs), max(ys)))
+        chosen.sort()
         a, b, c, d, e, f = (~transform)[:6]
         to_window = (a, b, c - window.col, d, e, f - window.row)
-        return Shapes(
-            *drawing.gather(self._points, self._rings, self._polygons, chosen, to_window), self.values[chosen]
-        )
+        packed = drawing.gather(self._points, self._rings, self._polygons, chosen, to_window)
+        return Shapes(*packed, self.values[chosen])

@@ -34,6 +34,7 @@ class Recolouring(nn.Module):
         self.register_buffer("low", bottom, persistent=False)
         self.register_buffer("span", torch.where(top > bottom, top - bottom, 1.0), persistent=False)
         self._from_zero = not any(low)
+        self._top = high[0] if self._from_zero and len(set(high)) == 1 else None  # 255 for 8-bit imagery.
 
     def forward(self, image: Tensor, operation: nn.Module, chosen: list[int], params: Params | None) -> None:
         """Changes the chosen samples in place."""
@@ -44,7 +45,11 @@ class Recolouring(nn.Module):
             if image.is_cpu and image.dtype == torch.float32 and (steps := _light_steps(operation, params)):
                 # The usual case, and bound by memory: one sample at a time stays in the cache.
                 for sample, factors in zip(chosen, steps, strict=True):
-                    self._change(image[sample : sample + 1], operation, partial(_adjust_light, steps=factors))
+                    one = image[sample : sample + 1]
+                    if self._top and _lies_within(one, self._top):  # Nothing to set aside, and no need to scale.
+                        _adjust_light(one, factors, self._top)
+                    else:
+                        self._change(one, operation, partial(_adjust_light, steps=factors))
                 return
         picked = torch.stack([image[sample] for sample in chosen]).float()
         self._change(picked, operation, change)
@@ -78,7 +83,12 @@ def _light_steps(operation: nn.Module, params: Params) -> list[dict[str, float]]
     return [dict(zip(names, each, strict=True)) for each in zip(*factors, strict=True)]
 
 
-def _adjust_light(image: Tensor, steps: dict[str, float]) -> Tensor:
+def _lies_within(image: Tensor, top: float) -> bool:
+    least, most = image.aminmax()
+    return float(least) >= 0 and float(most) <= top  # False for NaN.
+
+
+def _adjust_light(image: Tensor, steps: dict[str, float], top: float = 1) -> Tensor:
     """Kornia's formulas, in place, for one sample."""
     for name, factor in steps.items():
         if name == "brightness":
@@ -89,7 +99,7 @@ def _adjust_light(image: Tensor, steps: dict[str, float]) -> Tensor:
             grey = sum(weight * mean for weight, mean in zip(weights, means, strict=True))
             torch.add(image.new_tensor(grey * (1 - factor)), image, alpha=factor, out=image)
         if factor > 1:
-            image.clamp_(0, 1)
+            image.clamp_(0, top)
     return image
 
 
