@@ -7,6 +7,7 @@ import posixpath
 import re
 import sqlite3
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from importlib import metadata
@@ -141,7 +142,8 @@ class Run:
             return
         torch.save({key: value for key, value in checkpoint.read(path).items() if key != "training"}, slim)
         logged = client.create_logged_model(self._experiment_id, "model", source_run_id=self.id)
-        with tempfile.TemporaryDirectory() as scratch:
+        # MLflow warns that there is no input example, but would load the model once more to try one.
+        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
             Path(scratch, "model.ckpt").write_bytes(slim.getbuffer())
             mlflow.pyfunc.save_model(
                 os.path.join(scratch, "model"),

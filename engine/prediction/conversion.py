@@ -9,7 +9,7 @@ import torch
 from onnx import ModelProto, helper
 
 from engine.bundle import Bundle
-from engine.prediction.exporters import AnySize, make_pooling_exportable, torch_export, trace
+from engine.prediction.exporters import AnySize, torch_export, trace
 from engine.prediction.graph import streamlined
 from engine.prediction.network import METADATA_KEY, Network, onnx_network
 from imagery.tiling import STRIDE
@@ -27,7 +27,6 @@ class Converter:
     def __init__(self, bundle: Bundle) -> None:
         card = self.card = bundle.card
         self.module = bundle.network().eval()
-        make_pooling_exportable(self.module)
         crop = card.crop_size or USUAL_CROP
         if card.task == "classification":
             size = card.preprocessing.get("size")

@@ -1,7 +1,8 @@
-"""PyTorch's two ways to ONNX, and the modules that let an export take a window of any size."""
+"""PyTorch's two ways to ONNX, and what lets an export take a window of any size."""
 
 import io
 import warnings
+from collections.abc import Sequence
 from unittest import mock
 
 import onnx
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from engine.prediction.network import INPUT, OUTPUT
 
 OPSET = 18
+_usual_pool = nn.functional.adaptive_avg_pool2d
 
 
 class AnySize(nn.Module):
@@ -29,35 +31,27 @@ class AnySize(nn.Module):
         return self.network(padded)[:, :, :height, :width]
 
 
-class _AdaptivePool(nn.Module):
-    """AdaptiveAvgPool2d, which ONNX lacks, as a product with one matrix of weights for each axis."""
-
-    def __init__(self, bins: tuple[int, int]) -> None:
-        super().__init__()
-        self.bins = bins
-
-    def forward(self, maps: Tensor) -> Tensor:
-        weights = []
-        for bins, length in zip(self.bins, maps.shape[2:], strict=True):
-            place, index = torch.arange(length, device=maps.device), torch.arange(bins, device=maps.device)[:, None]
-            overlaps = (((place + 1) * bins > index * length) & (place * bins < (index + 1) * length)).float()
-            weights.append(overlaps / overlaps.sum(1, keepdim=True))
-        return weights[0] @ maps @ weights[1].transpose(0, 1)
-
-
-def make_pooling_exportable(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.AdaptiveAvgPool2d):
-            size = module.output_size
-            rows, cols = size if isinstance(size, tuple | list) else (size, size)
-            if rows and cols and rows * cols > 1:
-                model.set_submodule(name, _AdaptivePool((rows, cols)))
+def _adaptive_pool(maps: Tensor, output_size: int | Sequence[int]) -> Tensor:
+    """Adaptive average pooling, which ONNX lacks, as a product with one matrix of weights for each axis."""
+    counts = [output_size] * 2 if isinstance(output_size, int) else list(output_size)
+    if counts == [1, 1]:
+        return _usual_pool(maps, (1, 1))
+    weights = []
+    for bins, length in zip(counts, maps.shape[-2:], strict=True):
+        place, index = torch.arange(length), torch.arange(bins)[:, None]
+        overlaps = (((place + 1) * bins > index * length) & (place * bins < (index + 1) * length)).float()
+        weights.append(overlaps / overlaps.sum(1, keepdim=True))
+    return weights[0] @ maps @ weights[1].transpose(0, 1)
 
 
 def trace(module: nn.Module, example: Tensor, axes: dict[int, str]) -> onnx.ModelProto:
     file = io.BytesIO()
-    # On any failure, torch would print the whole graph from C++, whatever `verbose` says.
-    with warnings.catch_warnings(action="ignore"), mock.patch.object(torch._C, "_jit_onnx_log", create=True):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        # On any failure, torch would print the whole graph from C++, whatever `verbose` says.
+        mock.patch.object(torch._C, "_jit_onnx_log", create=True),
+        mock.patch.object(nn.functional, "adaptive_avg_pool2d", _adaptive_pool),
+    ):
         torch.onnx.export(
             module, (example,), file, dynamo=False, dynamic_axes={INPUT: axes},  # type: ignore[arg-type]
             input_names=[INPUT], output_names=[OUTPUT], opset_version=OPSET,
