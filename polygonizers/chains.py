@@ -70,9 +70,9 @@ class ChainMethod(Method):
         xy = _snap(np.concatenate(corners).view(np.float64).reshape(-1, 2))
         return make_outlines(rings.ids, xy, np.cumsum([0, *map(len, corners)]), rings.bottoms)
 
-    def keeps(self, area: np.ndarray, score: np.ndarray) -> np.ndarray:
+    def keeps(self, area: np.ndarray, score: np.ndarray, peak: np.ndarray) -> np.ndarray:
         large = area > MIN_PIXELS * abs(np.linalg.det(self.ground))
-        return super().keeps(area, score) & large & (score > self.threshold)
+        return super().keeps(area, score, peak) & large & (score > self.threshold)
 
     def _contour(self, maps: Maps, cracks: Cracks) -> np.ndarray:
         """Return where the contour passes between the two pixels beside each crack, from its middle, or else NaN."""

@@ -2,111 +2,126 @@
 
 import numpy as np
 
-from .jit import jit
+from .jit import Record, jit
 from .runs import join
 
+SQUARING = 0.4
+"""What turning a wall square may cost, as in runs.py."""
+NEARLY_SQUARE, SHORT = np.cos(2 * np.radians(22.5)), 4.0
+"""A wall turns by more than 22.5° only if it is shorter than so many times its blur."""
 WINDOW = 12
 """A wall is squared with at most this many on each side: far parts of a huge outline have nothing in common."""
 
+MAX_MISFIT, MAX_REACH = 3.0, 12.0
+"""Where two lines would meet at a higher cost, or more pixels away, the outline steps across instead of spiking."""
+NEEDLESS = 2.0
+"""A wall goes if its neighbours can meet at a lower cost."""
+MIN_STEP, MIN_WALL = 0.5, 0.2
+
+
+def square(walls: np.ndarray, starts: np.ndarray) -> None:
+    """Turn walls parallel or square to the strongest ones of their ring, where that is cheap."""
+    ring = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    order = np.lexsort((-np.abs(walls["spread"]), ~walls["shared"]))
+    order = order[~(walls["on_edge"] | walls["curved"])[order]]
+    _square(walls, order, starts[ring], starts[ring + 1])
+
 
 @jit
-def square(walls: np.ndarray, starts: np.ndarray, budget: float, P) -> None:
-    """Turn walls parallel or square to the strongest ones of their ring, where that costs less than `budget`."""
-    for ring in range(len(starts) - 1):
-        _square_ring(walls[starts[ring] : starts[ring + 1]], budget, P)
-
-
-@jit
-def _square_ring(walls: np.ndarray, budget: float, P) -> None:
-    count = len(walls)
-    strength = np.empty(count)
-    for i, wall in enumerate(walls):
-        strength[i] = -abs(wall.spread) * (1e6 if wall.fixed else 1)
-    family = np.full(count, -1)
-    for leader in np.argsort(strength):
-        if family[leader] >= 0:
+def _square(walls: np.ndarray, leaders: np.ndarray, ring_start: np.ndarray, ring_stop: np.ndarray) -> None:
+    taken, family = np.zeros(len(walls), np.int64), np.empty(2 * WINDOW + 1, np.int64)
+    for index in leaders:
+        if taken[index]:
             continue
-        family[leader] = leader
-        axis, pooled = walls[leader].direction, walls[leader].spread
-        near = range(leader - min(WINDOW, count // 2), leader + min(WINDOW, (count - 1) // 2) + 1)
-        for i in near:
-            wall = walls[i % count]
-            turn = (wall.direction / axis) ** 2
-            spread = wall.spread if turn.real > 0 else -wall.spread
-            cost = abs(spread) * (1 - abs(turn.real))
-            if family[i % count] < 0 and not wall.fixed and cost < budget and (abs(turn.real) > P[15] or wall.length < P[16] * wall.blur):
-                family[i % count] = leader
-                pooled += spread
-        if not walls[leader].fixed:
-            axis = np.sqrt(pooled / abs(pooled))
-        for i in near:
-            wall = walls[i % count]
-            if family[i % count] == leader and not wall.fixed:
-                turn = wall.direction / axis
-                quarter = np.sign(turn.real) + 0j if abs(turn.real) > abs(turn.imag) else 1j * np.sign(turn.imag)
-                wall.direction = axis * quarter
-                wall.spread = abs(wall.spread) * wall.direction**2
+        leader, start, count = walls[index], ring_start[index], ring_stop[index] - ring_start[index]
+        pooled, members = 0j, 0
+        for step in range(-min(WINDOW, count // 2), min(WINDOW, (count - 1) // 2) + 1):
+            i = start + (index - start + step) % count
+            wall = walls[i]
+            agreement = (wall.direction * wall.direction / (leader.direction * leader.direction)).real
+            cheap = abs(wall.spread) * (1 - abs(agreement)) < SQUARING
+            near = abs(agreement) > NEARLY_SQUARE or wall.length < SHORT * wall.blur
+            if cheap and near and not (taken[i] or wall.shared or wall.on_edge or wall.curved):
+                pooled += wall.spread if agreement > 0 else -wall.spread
+                taken[i], family[members] = True, i
+                members += 1
+        axis = leader.direction if leader.shared or not pooled else np.sqrt(pooled / abs(pooled))
+        for i in family[:members]:
+            wall = walls[i]
+            turn = wall.direction / axis
+            quarter = complex(np.sign(turn.real), 0) if abs(turn.real) > abs(turn.imag) else 1j * np.sign(turn.imag)
+            wall.direction = axis * quarter
+            wall.spread = abs(wall.spread) * wall.direction * wall.direction
 
 
 @jit
-def place_corners(walls: np.ndarray, starts: np.ndarray, P) -> tuple[np.ndarray, np.ndarray]:
+def place_corners(walls: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the corners of all rings, and the offset of each ring among them."""
     corners, offsets = np.empty(2 * len(walls), np.complex128), np.zeros(len(starts), np.int64)
     for ring in range(len(starts) - 1):
-        found = _ring_corners(walls[starts[ring] : starts[ring + 1]], corners[offsets[ring] :], P)
+        found = _ring_corners(walls[starts[ring] : starts[ring + 1]], corners[offsets[ring] :])
         offsets[ring + 1] = offsets[ring] + found
     return corners[: offsets[-1]], offsets
 
 
 @jit
-def _ring_corners(walls: np.ndarray, corners: np.ndarray, P) -> int:
-    kept = np.arange(len(walls))
-    count = len(kept)
-    passes = np.empty(count, np.complex128)  # Where the outline comes onto each wall.
-    for i, wall in enumerate(walls):
-        passes[i] = wall.start
-    ends, begins = np.empty_like(passes), np.empty_like(passes)
+def _ring_corners(walls: np.ndarray, corners: np.ndarray) -> int:
+    """Fill `corners` and return their number. The walls are used up."""
+    count, begins, ends = len(walls), np.empty(len(walls), np.complex128), np.empty(len(walls), np.complex128)
     while count > 1:
         for i in range(count):
-            ends[(i - 1) % count], begins[i] = _meet(walls[kept[(i - 1) % count]], walls[kept[i]], passes[kept[i]], P)
-        # A wall whose corners have passed each other goes, and its neighbours meet instead.
-        left, dropped = 0, False
+            ends[(i - 1) % count], begins[i] = _meet(walls[(i - 1) % count], walls[i])
+        goes, gone = np.zeros(count, np.int64), 0
         for i in range(count):
-            wall, following = walls[kept[i]], kept[(i + 1) % count]
-            length = ((ends[i] - begins[i]) / wall.direction).real
-            same_line = wall.centre == walls[following].centre and wall.direction == walls[following].direction
-            dropped = not dropped and (same_line or length < P[17])
-            if dropped:
-                passes[following] = passes[kept[i]] if same_line else (passes[kept[i]] + passes[following]) / 2
-            else:
-                kept[left] = kept[i]
-                left += 1
-        if left == count:
+            wall, following = walls[i], walls[(i + 1) % count]
+            if goes[i - 1] or goes[(i + 1) % count]:  # Its corners are out of date.
+                continue
+            if (
+                abs(wall.direction - following.direction) < 1e-9
+                and abs(_foot(wall, following.centre) - following.centre) < 1e-6
+            ):
+                goes[i], following.start = True, wall.start
+            elif _is_needless(walls[(i - 1) % count], wall, following, begins[i], ends[i], count - gone):
+                goes[i], following.start = True, (wall.start + following.start) / 2
+            gone += goes[i]
+        if not gone:
             break
-        count = left
+        count = 0
+        for i in range(len(goes)):
+            walls[count] = walls[i]
+            count += not goes[i]
     found = 0
     for i in range(count if count > 1 else 0):
-        corners[found] = begins[i]
-        found += 1
-        if ends[i] != begins[(i + 1) % count]:
-            corners[found] = ends[i]
-            found += 1
+        corners[found], corners[found + 1] = begins[i], ends[i]
+        found += 1 if ends[i] == begins[(i + 1) % count] else 2
     return found
 
 
 @jit
-def _meet(a: np.record, b: np.record, place: complex, P) -> tuple[complex, complex]:
+def _is_needless(before: Record, wall: Record, after: Record, begin: complex, end: complex, count: int) -> bool:
+    if ((end - begin) / wall.direction).real < MIN_WALL:  # Its corners have met, or passed each other.
+        return True
+    middle = (begin + end) / 2
+    _, misfit = join(before.centre - middle, before.direction, after.centre - middle, after.direction)
+    return (
+        count > 4 and not (wall.shared or wall.on_edge or wall.curved) and misfit * wall.mass / wall.length < NEEDLESS
+    )
+
+
+@jit
+def _meet(a: Record, b: Record) -> tuple[complex, complex]:
     """Return the end of wall `a` and the start of `b`: one corner, or two if the outline has to step across."""
-    meeting, misfit = join(a.centre - place, a.direction, b.centre - place, b.direction)
-    if misfit * (a.mass + b.mass) / (a.length + b.length) < P[18] and abs(meeting) < P[19]:
-        return place + meeting, place + meeting
-    end, begin = _foot(a, place), _foot(b, place)
-    if abs(end - begin) < P[20] and not (a.fixed and b.fixed):
-        corner = end if a.fixed else begin if b.fixed else (end + begin) / 2
+    meeting, misfit = join(a.centre - b.start, a.direction, b.centre - b.start, b.direction)
+    if misfit * (a.mass + b.mass) / (a.length + b.length) < MAX_MISFIT and abs(meeting) < MAX_REACH:
+        return b.start + meeting, b.start + meeting
+    end, begin = _foot(a, b.start), _foot(b, b.start)
+    keep_end, keep_begin = a.shared or a.on_edge, b.shared or b.on_edge
+    if abs(end - begin) < MIN_STEP and not (keep_end and keep_begin):
+        corner = end if keep_end else begin if keep_begin else (end + begin) / 2
         return corner, corner
     return end, begin
 
 
 @jit
-def _foot(wall: np.record, point: complex) -> complex:
+def _foot(wall: Record, point: complex) -> complex:
     return wall.centre + ((point - wall.centre) / wall.direction).real * wall.direction

@@ -33,7 +33,7 @@ class Coverage(Method):
         return maps.classes + (maps.classes >= 0)  # Class 0 is no background.
 
     def measure(self, maps: Maps, labels: np.ndarray, cracks: Cracks) -> np.ndarray:
-        return cracks.at_junction()[:, None].astype(np.float32)
+        return cracks.at_junction(labels)[:, None].astype(np.float32)
 
     def fit(self, rings: Rings) -> list[Outline]:
         cracks = rings.cracks
@@ -86,13 +86,13 @@ def _is_true_corner(chain: np.ndarray, at: int) -> bool:
     before, after = chain[at] - chain[at - 1], chain[at + 1] - chain[at]
     earlier = chain[at - 1] - chain[at - 2] if at > 1 else before
     later = chain[at + 2] - chain[at + 1] if at + 2 < len(chain) else after
-    return before != after and (earlier != after and later != before or earlier == -after or later == -before)
+    return before != after and ((earlier != after and later != before) or earlier == -after or later == -before)
 
 
 @jit
 def _stride(chain: np.ndarray, origin: complex, first: int, end: int) -> tuple[complex, int]:
     """Return the farthest point that a line from `origin` reaches, and the first crack that it leaves to do."""
-    best, ahead = ((chain[first] + chain[first + 1]) / 2, first + 1), 0j
+    best, on_riser, ahead = ((chain[first] + chain[first + 1]) / 2, first + 1), False, 0j
     left = right = 0j  # The directions that pass all cracks so far lie between these.
     for at in range(first, end):
         step = chain[at + 1] - chain[at]
@@ -106,8 +106,10 @@ def _stride(chain: np.ndarray, origin: complex, first: int, end: int) -> tuple[c
             right = middle + LEEWAY * 1j * step
         if _cross(left, right) < 0:
             return best
-        if _cross(left, middle) >= 0 >= _cross(right, middle):
-            best = origin + middle, at + 1
+        # The middle of a stair's riser lies on the true line, so the next stride from there goes far.
+        is_riser = 0 < at < end - 1 and chain[at] - chain[at - 1] != step != chain[at + 2] - chain[at + 1]
+        if (is_riser or not on_riser) and _cross(left, middle) >= 0 >= _cross(right, middle):
+            best, on_riser = (origin + middle, at + 1), is_riser
     return (chain[end], end) if _cross(left, chain[end] - origin) >= 0 >= _cross(right, chain[end] - origin) else best
 
 

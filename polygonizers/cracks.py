@@ -46,20 +46,22 @@ class Cracks:
     def twin_key(self) -> np.ndarray:
         return (self.key + _KEY_STEP[self.heading]) ^ 2
 
-    def at_junction(self) -> np.ndarray:
-        """Whether each starts where three borders or more meet. Only for the cracks of one `find_cracks`."""
-        # A border has two cracks, of which one leaves the corner; beside the background, that one may be missing.
-        corner = np.cumsum(np.diff(self.key >> _HEADING_BITS, prepend=-1) != 0)
-        return np.bincount(corner, 1 + (self.outside == 0))[corner] > 2
+    def at_junction(self, labels: np.ndarray) -> np.ndarray:
+        """Whether each starts where three borders or more meet."""
+        corner, width = self.y * labels.shape[1] + self.x, labels.shape[1]
+        around = [labels.take(corner - step) for step in (0, 1, width + 1, width)]
+        return np.sum([around[i] != around[i - 1] for i in range(4)], axis=0) > 2
 
     def __len__(self) -> int:
         return len(self.key)
 
-    def __getitem__(self, index: np.ndarray | slice) -> Self:
-        return type(self)(self.key[index], self.inside[index], self.outside[index], self.values[index])
+    def __getitem__(self, index: np.ndarray) -> Self:
+        index = np.flatnonzero(index) if index.dtype == bool else index
+        return type(self)(self.key[index], self.inside[index], self.outside[index], self.values.take(index, 0))
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
+        parts = [part for part in parts if len(part)] or parts[:1]  # An empty one may not know its columns.
         return cls(*(np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
 
 
@@ -120,7 +122,10 @@ def _follow(key: np.ndarray, at: int) -> int:
     heading = key[at] & 3
     corner = key[at] - heading + _KEY_STEP[heading]
     best, best_turn = -1, 3
-    found = np.searchsorted(key, corner)
+    # The next corner of a row is next in the keys too, which spares most searches.
+    found = np.searchsorted(key, corner) if heading % 2 else max(at - 7, 0)
+    while found < len(key) and key[found] < corner:
+        found += 1
     while found < len(key) and key[found] < corner + 4:
         turn = (heading + 1 - key[found]) & 3  # Right comes first: it keeps to the same pixel.
         if turn < best_turn:

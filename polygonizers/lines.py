@@ -1,150 +1,154 @@
-"""From the samples of rings to a table of walls, each ring on its own. Costs are as in runs.py."""
+"""From the samples of rings to a table of walls, each ring on its own. Lines and costs are as in runs.py."""
 
 import numpy as np
 
-from .jit import jit
-from .runs import FORBIDDEN, FORCED, FREE, cut_runs, heading_of
-from .samples import BLUR, CUT, FIELD, JUNCTION, KIND, SHARED, VERTEX
+from .detail import cut_outline, run_of
+from .jit import Record, jit
+from .runs import heading_of, place_before
+from .samples import CUT, FORBIDDEN, FORCED, SAMPLE, SHARED
 
 WALL = np.dtype(
     [
-        ("ring", np.int64),
-        ("row", np.int64),  # The last row that it depends on.
-        ("start", np.complex128),  # Where the outline comes onto it.
-        ("centre", np.complex128),
-        ("spread", np.complex128),
-        ("direction", np.complex128),
-        ("mass", np.float64),
-        ("length", np.float64),  # In samples.
-        ("blur", np.float64),
-        ("fixed", np.bool_),  # Whether it may no longer turn.
+        ("ring", "i8"),
+        ("bottom", "i8"),  # The last row of its ring.
+        ("row", "i8"),  # The same, or that of a ring that it touches.
+        ("settled", "i8"),  # The last row that its line depends on.
+        ("start", "c16"),  # Where the outline comes onto it.
+        ("centre", "c16"),
+        ("spread", "c16"),
+        ("direction", "c16"),
+        ("mass", "f8"),
+        ("length", "f8"),  # In samples.
+        ("blur", "f8"),
+        ("stairs", "f8"),  # The share of such samples.
+        ("curved", "?"),
+        ("on_edge", "?"),  # Of the data.
+        ("shared", "?"),  # Whether walls of other rings lie on its line.
     ],
     align=True,
 )
 
 LOOSE_END = 3
 """Within this many samples of a junction, each of two neighbours may have a corner of its own."""
+ROUNDING = 1.5
+"""So many times the blur from a corner, an outline says little about the wall."""
+FIELD_PULL = 10.0
+"""At a blur of one pixel, the frame field has as much say as the outline in a wall of about 15 px."""
+FIELD_VETO = 3.0
+"""The field is ignored where following it would cost more than this."""
 
 
 @jit
-def fit_walls(
-    points: np.ndarray,
-    sides: np.ndarray,
-    weights: np.ndarray,
-    samples: np.ndarray,
-    starts: np.ndarray,
-    axes: np.ndarray,
-    walls: np.ndarray,
-    P,
-) -> tuple[int, np.ndarray]:
-    """Fill `walls` ring by ring. Return their number, and each sample's wall. `axes` are a column and a row step."""
-    wall_of, count = np.empty(len(points), np.int64), 0
-    for ring in range(len(starts) - 1):
-        order = _from_a_corner(points, starts[ring], starts[ring + 1])
-        ring_points, ring_sides, ring_weights, ring_samples = points[order], sides[order], weights[order], samples[order]
-        prices = np.empty(len(order))
-        for i in range(len(order)):
-            prices[i] = 1 - P[3] * ring_samples[i, VERTEX]
-        rules = _agree_with_neighbours(ring_points, ring_sides, ring_weights, prices, ring_samples, P)
-        cuts = cut_runs(ring_points, ring_sides, ring_weights, prices, rules, True, P)
-        for k in range(len(cuts)):
-            first, last = cuts[k], cuts[k + 1] if k + 1 < len(cuts) else len(order)
-            run = slice(first, last)
-            wall = walls[count + k]
-            wall.ring, wall.start = ring, (ring_points[first - 1] + ring_points[first]) / 2
-            _fit_line(wall, ring_points[run], ring_sides[run], ring_weights[run], ring_samples[run], axes, P)
-            for i in range(first, last):
-                wall_of[order[i]] = count + k
-        count += len(cuts)
-    return count, wall_of
-
-
-@jit
-def _from_a_corner(points: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Return a ring's indices from its outermost place, where a corner is all but certain."""
-    count, middle = stop - start, 0j
-    for i in range(start, stop):
-        middle += points[i] - points[start]
-    middle = points[start] + middle / count
-    best, reach = 0, 0.0
-    for i in range(count):
-        distance = abs(points[start + i] + points[start + (i - 1) % count] - 2 * middle)
-        if distance > reach + 1e-6:
-            best, reach = i, distance
-    order = np.empty(count, np.int64)
-    for i in range(count):
-        order[i] = start + (best + i) % count
-    return order
-
-
-@jit
-def _agree_with_neighbours(
-    points: np.ndarray, sides: np.ndarray, weights: np.ndarray, prices: np.ndarray, samples: np.ndarray, P
-) -> np.ndarray:
-    """Return the rules for a ring. Each border with a neighbour is cut on its own, so that both get the same cuts."""
-    count = len(points)
-    rules = np.full(count, FREE, np.int8)
-    stride = int(P[9])
-    for i in range(count):
-        if i % stride and samples[i, BLUR] > P[10]:
-            rules[i] = FORBIDDEN
-    for first in range(count):
-        if samples[first, KIND] != SHARED or not samples[first, JUNCTION]:
-            continue
-        length = 1
-        while not samples[(first + length) % count, JUNCTION]:
-            length += 1
-        if length <= 2 * LOOSE_END:
-            continue
-        chord = points[(first + length - 1) % count] - points[first]
-        way = 1 if (chord.real, chord.imag) > (0, 0) else -1
-        # Both neighbours walk the border the same way. A cut lies at a crack's start, which backwards is its end.
-        chain, cut_at = np.empty(length, np.int64), np.empty(length, np.int64)
+def fit_walls(samples: np.ndarray, starts: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the walls, ring by ring, and each sample's wall. `axes` are the steps along a row and down a column."""
+    walls, wall_of, count = np.empty(len(samples), WALL), np.empty(len(samples), np.int64), 0
+    for index in range(len(starts) - 1):
+        start, length = starts[index], starts[index + 1] - starts[index]
+        turns = _turns(samples[start : start + length])
+        is_box = len(turns) == 4  # A rectangle of pixels, however small, needs no search.
+        shift, ring = 0 if is_box else _outermost(samples[start : start + length]), np.empty(length, SAMPLE)
         for i in range(length):
-            chain[i] = (first + (i if way > 0 else length - 1 - i)) % count
-            cut_at[i] = (chain[i] + (way < 0)) % count
-            if LOOSE_END < i < length - LOOSE_END:
-                rules[cut_at[i]] = FORBIDDEN
-        free = np.full(length, FREE, np.int8)
-        for cut in cut_runs(points[chain], way * sides[chain], weights[chain], prices[cut_at], free, False, P):
-            if LOOSE_END < cut < length - LOOSE_END:
-                rules[cut_at[cut]] = FORCED
-    return rules
+            ring[i] = samples[start + (shift + i) % length]
+        for i in range(length):
+            if ring[i].junction and ring[i].kind == SHARED:
+                _agree_with_neighbour(ring, i)
+        cuts = turns if is_box else cut_outline(ring, True)
+        for k, cut in enumerate(cuts):
+            run, wall = run_of(ring, cuts, k), walls[count]
+            wall.ring, wall.start, wall.settled, wall.shared = index, place_before(ring, cut), 0, False
+            _fit_line(wall, run, axes)
+            for i in range(cut, cut + len(run)):
+                wall_of[start + (shift + i) % length] = count
+            count += 1
+    return walls[:count], wall_of
 
 
 @jit
-def _fit_line(
-    wall: np.record, points: np.ndarray, sides: np.ndarray, weights: np.ndarray, samples: np.ndarray, axes: np.ndarray, P
-) -> None:
-    count, blur, cut = len(points), 0.0, 0
-    for i in range(count):
-        blur += samples[i, BLUR] / count
-        cut += samples[i, KIND] == CUT
-    # Blur rounds the corners, so the ends say little. Where the data ends, the wall follows its edge alone.
-    trim, along_edge = min(int(P[4] * blur), count // 3), 2 * cut > count
+def _outermost(ring: np.ndarray) -> int:
+    """Return the place farthest from the middle, once the ring is stretched to be round: a corner, all but surely."""
+    middle, spread, inertia = 0j, 0j, 0.0
+    for sample in ring:
+        offset = sample.point - ring[0].point
+        middle += offset / len(ring)
+        spread += offset * offset / len(ring)
+        inertia += (offset.real**2 + offset.imag**2) / len(ring)
+    spread, inertia = spread - middle * middle, inertia - middle.real**2 - middle.imag**2
+    best, most = 0, 0.0
+    for i in range(len(ring)):
+        offset = place_before(ring, i) - ring[0].point - middle
+        reach = inertia * (offset.real**2 + offset.imag**2) - (spread.conjugate() * offset * offset).real
+        if reach > most * (1 + 1e-6):
+            best, most = i, reach
+    return best
+
+
+@jit
+def _turns(ring: np.ndarray) -> np.ndarray:
+    turns, count = np.empty(len(ring), np.int64), 0
+    for i in range(len(ring)):
+        turns[count] = i
+        count += ring[i].side != ring[i - 1].side
+    return turns[:count]
+
+
+@jit
+def _agree_with_neighbour(ring: np.ndarray, first: int) -> None:
+    """Cut the border that starts at `first` on its own, as the neighbour will, and hold the ring to those cuts."""
+    count, length = len(ring), 1
+    while not ring[(first + length) % count].junction:
+        length += 1
+    if length <= 2 * LOOSE_END:
+        return
+    chord = ring[(first + length - 1) % count].point - ring[first].point
+    way = 1 if chord.real + 0.1234 * chord.imag > 0 else -1  # Both walk it the same way; hardly a chord is a tie.
+    origin, border = first if way > 0 else first + length - 1, np.empty(length, SAMPLE)
+    behind = way < 0  # A cut lies at a crack's start, which is its end when walked backwards.
+    for i in range(length):
+        at = (origin + way * i) % count
+        border[i] = ring[at]
+        border[i].side, border[i].price = way * ring[at].side, ring[(at + behind) % count].price
+        if LOOSE_END < i < length - LOOSE_END:
+            ring[(at + behind) % count].rule = FORBIDDEN
+    for cut in cut_outline(border, False):
+        if LOOSE_END < cut < length - LOOSE_END:
+            ring[(origin + way * cut + behind) % count].rule = FORCED
+    for i, sample in enumerate(border):
+        if sample.curved:
+            own = ring[(origin + way * i) % count]
+            own.point, own.weight, own.curved = sample.point, sample.weight, True
+
+
+@jit
+def _fit_line(wall: Record, run: np.ndarray, axes: np.ndarray) -> None:
+    count, blur, stairs, cut, curved = len(run), 0.0, 0, 0, 0
+    for sample in run:
+        blur += sample.blur
+        stairs += sample.stairs
+        cut += sample.kind == CUT
+        curved += sample.curved
+    wall.length, wall.blur, wall.stairs = count, blur / count, stairs / count
+    wall.on_edge, wall.curved = 2 * cut > count, 2 * curved > count
+
+    trim, origin = 0 if wall.curved else min(int(ROUNDING * wall.blur), count // 3), run[count // 2].point
     mass, first, second, c0, c2 = 0.0, 0j, 0j, 0j, 0j
-    for i in range(count):
-        if samples[i, KIND] == CUT if along_edge else trim <= i < count - trim:
-            offset = points[i] - points[count // 2]
-            mass += weights[i]
-            first += weights[i] * offset
-            second += weights[i] * (offset * offset + sides[i] * sides[i] / 12)
-            if samples.shape[1] > FIELD:
-                c0 += weights[i] * complex(samples[i, FIELD], samples[i, FIELD + 1])
-                c2 += weights[i] * complex(samples[i, FIELD + 2], samples[i, FIELD + 3])
-    wall.centre, wall.spread = points[count // 2] + first / mass, (second - first * first / mass) / 2
-    wall.mass, wall.length, wall.blur = mass, count, blur
-    chord = points[-1] - points[0] + sides[0]
-    wall.direction = heading_of(wall.spread, chord)
+    for i, sample in enumerate(run):
+        if sample.kind == CUT if wall.on_edge else trim <= i < count - trim:
+            offset = sample.point - origin
+            mass += sample.weight
+            first += sample.weight * offset
+            second += sample.weight * (offset * offset + sample.side * sample.side / 12)
+            c0 += sample.weight * sample.c0
+            c2 += sample.weight * sample.c2
+    wall.mass, wall.centre, wall.spread = mass, origin + first / mass, (second - first * first / mass) / 2
+    wall.direction = heading_of(wall.spread, run[-1].point - run[0].point + run[0].side)
+
     # A wall that runs dead along the pixels' sides needs no advice.
-    wall.fixed = along_edge or min(abs((wall.spread / axes[0] ** 2).imag), abs((wall.spread / axes[1] ** 2).imag)) < 1e-9 and count > 2
-    if c0 and not wall.fixed:
+    exact = abs(wall.spread.imag) < 1e-9 and count > 2
+    if c0 and not (exact or wall.on_edge or wall.curved):
         frame = _nearest_frame_direction(c0 / mass, c2 / mass, wall.direction, axes)
-        pull = P[5] * mass * blur ** P[6] * min(abs(c0) / mass, 1.0)
-        # The field is ignored where the outline plainly disagrees with it.
-        if abs(wall.spread) - (wall.spread / frame**2).real < P[7]:
-            wall.spread += pull * frame**2
-            wall.direction = heading_of(wall.spread, chord)
+        if abs(wall.spread) - (wall.spread / (frame * frame)).real < FIELD_VETO:
+            wall.spread += FIELD_PULL * wall.blur**2 * min(abs(c0), mass) * frame * frame
+            wall.direction = heading_of(wall.spread, wall.direction)
 
 
 @jit

@@ -27,7 +27,7 @@ class Maps:
 
 
 def object_maps(values: np.ndarray, band_names: Sequence[str | None]) -> Maps:
-    """Sort C×H×W values, NaN where there is no data, by the names of their bands. A lone band is the interior."""
+    """Take over C×H×W values, NaN where there is no data, by their bands' names. A lone band is the interior."""
     names = ["interior"] if len(band_names) == 1 else list(band_names)
     if "interior" not in names:
         raise ValueError(
@@ -42,7 +42,7 @@ def object_maps(values: np.ndarray, band_names: Sequence[str | None]) -> Maps:
     for name in bands.keys() & FRAME_FIELD_BANDS[:3]:
         if (extreme := max(bands[name].min(), bands[name].max(), key=abs)) > 2 or extreme < -1:
             raise ValueError(f"the band {name!r} holds {extreme:g}, but must be a probability from 0 to 1")
-    field = None if missing else np.stack([bands[name] for name in FIELD_BANDS])
+    field = None if missing else values[[names.index(name) for name in FIELD_BANDS]]
     return Maps(valid, bands["interior"], bands.get("edge"), bands.get("vertex"), field)
 
 
@@ -69,7 +69,7 @@ def find_full_scale(blocks: Iterable[np.ndarray]) -> tuple[float, bool]:
         if len(levels) <= FEW_LEVELS:
             levels = np.union1d(levels, values[(values != low) & (values != high)])
             levels = np.union1d(levels, [low, high]) if len(values) else levels
-    if -0.25 <= low and high <= 1.25:  # Resampling overshoots a little.
+    if low >= -0.25 and high <= 1.25:  # Resampling overshoots a little.
         return 1.0, low == high == 1
     if low >= 0 and np.count_nonzero(levels) == 1:
         return float(high), low == high
@@ -80,5 +80,6 @@ def find_full_scale(blocks: Iterable[np.ndarray]) -> tuple[float, bool]:
 
 
 def _fill(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    valid = np.isfinite(values).all(axis=0)
-    return valid, np.where(valid, values, np.float32(0))
+    valid = np.isfinite(values.sum(axis=0))
+    values[:, *np.nonzero(~valid)] = 0
+    return valid, values

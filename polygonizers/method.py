@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,7 +46,8 @@ class Outline(NamedTuple):
 
 def make_outlines(ids: np.ndarray, corners: np.ndarray, offsets: np.ndarray, rows: np.ndarray) -> list[Outline]:
     """Ring i has `corners[offsets[i] : offsets[i + 1]]`."""
-    return list(map(Outline, ids.tolist(), np.split(corners, offsets[1:-1]), rows.tolist()))
+    parts = (corners[start:stop] for start, stop in pairwise(offsets.tolist()))
+    return list(map(Outline, ids.tolist(), parts, rows.tolist()))
 
 
 class Method(ABC):
@@ -80,8 +82,8 @@ class Method(ABC):
     def fit(self, rings: Rings) -> list[Outline]:
         """Turn rings into corners. A ring may be held back for a later call, while a neighbour of it is missing."""
 
-    def keeps(self, area: np.ndarray, score: np.ndarray) -> np.ndarray:
-        """Say which regions become polygons, from their square metres and their mean interior probability."""
+    def keeps(self, area: np.ndarray, score: np.ndarray, peak: np.ndarray) -> np.ndarray:
+        """Say which regions become polygons, from their square metres and their mean and highest probability."""
         return area >= self.min_area
 
 

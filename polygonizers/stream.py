@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import shapely
 from numpy.typing import ArrayLike
 
 from .assembly import Assembler
@@ -63,11 +62,12 @@ class Polygonizer:
         self.method = make_method(method) if isinstance(method, str) else method
         size = np.asarray(ASSUMED_PIXEL_SIZE if ground is None else ground, np.float64)
         self.method.ground = size if size.ndim == 2 else size * np.eye(2)
+        if self.method.ground.shape != (2, 2) or not abs(np.linalg.det(self.method.ground)) > 0:
+            raise ValueError(f"a pixel can't have the size {ground} on the ground")
         self.method.read(np.zeros((len(band_names), 1, 1), np.float32), band_names)  # Fail now on wrong bands.
         self.rows_done = 0
         self._band_rows = min(TILE_ROWS, max(BAND_PIXELS // width, 64))
-        self._affine = np.reshape(tuple(transform)[:6], (2, 3)).astype(np.float64)
-        self._tracer, self._assembler = Tracer(self.method, width), Assembler(self.method)
+        self._tracer, self._assembler = Tracer(self.method, width), Assembler(self.method, height, width, transform)
         self._strips: list[tuple[int, np.ndarray]] = []
         self._rows_pushed = 0
 
@@ -109,24 +109,19 @@ class Polygonizer:
         for col in range(0, self.width, TILE_COLS):
             cols = _span(col, TILE_COLS, self.width)
             down, across = self._window(rows, self.height), self._window(cols, self.width)
+            window = read(down.start, across.start, len(down), len(across))
+            if np.isnan(window[0]).all():
+                self._tracer.skip_tile(rows, cols)
+                continue
             # A rim of nodata closes the outlines at the scene's edge, and spares the methods their bounds checks.
-            values = np.full((len(self.band_names), len(down) + 4, len(across) + 4), np.nan, np.float32)
-            values[:, 2:-2, 2:-2] = read(down.start, across.start, len(down), len(across))
+            values = np.pad(window.astype(np.float32, copy=False), [(0, 0), (2, 2), (2, 2)], constant_values=np.nan)
             if self.full_scale != 1:
                 values /= self.full_scale
             maps = self.method.read(values, self.band_names)
             self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
         self.rows_done = min(rows.stop, self.height)
         rings, regions = self._tracer.close_band()
-        geometries, scores, classes = self._assembler.add(rings, regions, self._tracer.unfinished, rows.stop)
-        return self._to_map(Polygons(geometries, scores, classes))
-
-    def _to_map(self, found: Polygons) -> Polygons:
-        (a, b, c), (d, e, f) = self._affine
-        geometries = shapely.transform(
-            found.geometries, lambda x, y: (a * x + b * y + c, d * x + e * y + f), interleaved=False
-        )
-        return Polygons(shapely.orient_polygons(geometries), found.scores, found.classes)
+        return Polygons(*self._assembler.add(rings, regions, self._tracer.unfinished.y.min(initial=rows.stop)))
 
 
 def _span(start: int, length: int, size: int) -> range:

@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 from skimage.measure import label
 
 from .cracks import STEP_X, Cracks, find_cracks, link_rings, shift_keys
+from .jit import jit
 from .maps import Maps
 from .method import Method, Rings
 
@@ -20,7 +21,8 @@ class Region:
     kind: int
     pixels: int
     interior: float
-    """The sum over its pixels."""
+    peak: float
+    """The sum of its pixels' probabilities, and the highest of them."""
     shell: int = -1
     holes: list[int] = field(default_factory=list)
     """Ids of rings, like `shell`."""
@@ -28,6 +30,7 @@ class Region:
     def absorb(self, other: "Region") -> None:
         self.pixels += other.pixels
         self.interior += other.interior
+        self.peak = max(self.peak, other.peak)
         self.holes += other.holes
 
 
@@ -36,9 +39,9 @@ class Tracer:
 
     def __init__(self, method: Method, width: int) -> None:
         self.method = method
-        self._regions = [Region(0, 0, 0)]  # By id; the first is the background.
-        self._same: list[np.ndarray] = []  # Pairs of ids that met at a seam.
-        self._cracks: list[Cracks] = []
+        self._regions = [Region(0, 0, 0, 0)]  # By id; the first is the background.
+        self._same = [np.empty((0, 2), np.int32)]  # Pairs of ids that met at a seam.
+        self._cracks = [find_cracks(np.zeros((1, 1), np.int32))]
         self._ring_count = 0
         # The ids in the last row of the band before and of this one, with a pixel to spare on each side.
         self._above, self._below = np.zeros((2, width + 2), np.int32)
@@ -46,7 +49,7 @@ class Tracer:
 
     def add_tile(self, maps: Maps, origin: tuple[int, int], rows: range, cols: range) -> None:
         """`maps` starts at the scene's pixel `origin`, and covers `rows` and `cols` with a margin."""
-        labels = np.where(maps.valid, self.method.regions(maps), 0).astype(np.int32, copy=False)
+        labels = (self.method.regions(maps) * maps.valid).astype(np.int32, copy=False)
         top, left = rows.start - origin[0], cols.start - origin[1]
         core = np.s_[top : top + len(rows), left : left + len(cols)]
         seamed = labels[top - 1 : core[0].stop, left - 1 : core[1].stop].copy()
@@ -54,6 +57,10 @@ class Tracer:
         cracks = find_cracks(ids, top - 1, left - 1)
         values = self.method.measure(maps, labels, cracks)
         self._cracks.append(replace(cracks, key=shift_keys(cracks.key, *origin), values=values))
+
+    def skip_tile(self, rows: range, cols: range) -> None:
+        """Pass over a tile that has no data, nor has its margin."""
+        self._below[cols.start : cols.stop + 1], self._left = 0, np.zeros(len(rows) + 1, np.int32)
 
     def _identify(
         self, labels: np.ndarray, cols: range, interior: np.ndarray, classes: np.ndarray | None
@@ -63,15 +70,12 @@ class Tracer:
         left = self._left if cols.start else np.zeros(len(labels), np.int32)
         labels[0, above == 0] = labels[left == 0, 0] = 0
         pieces, count = label(labels, connectivity=1, return_num=True)
-        core = pieces[1:, 1:].ravel()
-        pixels, sums = np.bincount(core, minlength=count + 1), np.bincount(core, interior.ravel(), count + 1)
+        pixels, sums, peaks = _measure_pieces(pieces[1:, 1:], interior, count)
         kinds = np.ones(count + 1, np.int64)
         if classes is not None:
-            kinds[core] = classes.ravel()
-        new_ids = np.arange(len(self._regions) - 1, len(self._regions) + count, dtype=np.int32)
-        new_ids[0] = 0
-        self._regions += map(Region, kinds[1:].tolist(), pixels[1:].tolist(), sums[1:].tolist())
-        ids = new_ids[pieces]
+            kinds[pieces[1:, 1:]] = classes
+        ids = ((pieces + (len(self._regions) - 1)) * (pieces > 0)).astype(np.int32, copy=False)
+        self._regions += map(Region, *(column[1:].tolist() for column in (kinds, pixels, sums, peaks)))
         pairs = np.c_[np.r_[above, left], np.r_[ids[0], ids[:, 0]]]
         self._same.append(pairs[pairs.all(axis=1)])
         ids[0], ids[:, 0] = above, left
@@ -108,7 +112,7 @@ class Tracer:
 
     def _merge_regions(self) -> np.ndarray:
         """Return, for each id, the lowest id of the same region, which takes over the others' sums."""
-        pairs, self._same = np.concatenate(self._same), []
+        pairs, self._same = np.concatenate(self._same), self._same[:1]
         count = len(self._regions)
         _, group = connected_components(coo_array((np.ones(len(pairs)), pairs.T), (count, count)), directed=False)
         root = np.unique(group, return_index=True)[1][group].astype(np.int32)
@@ -127,6 +131,19 @@ class Tracer:
             else:
                 self._regions[region].holes.append(ring)
         return Rings(cracks, starts, ids, np.maximum.reduceat(cracks.y, starts[:-1]))
+
+
+@jit
+def _measure_pieces(pieces: np.ndarray, interior: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    pixels, sums, peaks = np.zeros(count + 1, np.int64), np.zeros(count + 1), np.zeros(count + 1)
+    for row in range(pieces.shape[0]):
+        for col in range(pieces.shape[1]):
+            piece = pieces[row, col]
+            if piece:
+                pixels[piece] += 1
+                sums[piece] += interior[row, col]
+                peaks[piece] = max(peaks[piece], interior[row, col])
+    return pixels, sums, peaks
 
 
 def _renumber(cracks: Cracks, new_ids: np.ndarray) -> Cracks:

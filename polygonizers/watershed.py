@@ -4,42 +4,47 @@ import numpy as np
 
 from .jit import jit
 
-LEVELS = 256
+LEVELS, PER_UNIT = 256, 128
+"""Heights are counted in so many steps."""
+FLAT = 0.05
+"""Anything lower is level ground, which saves flooding a puddle for every speck of noise."""
+MIN_RIDGE, MIN_SHARE = 0.15, 0.5
+"""A ridge divides if it stands this high above the shallower basin, and reaches this share of its own highest point."""
+SOFTNESS = 0.05
+"""A ridge's height is a soft minimum along it: the outer walls at its ends don't count, and one low pixel barely."""
 
 
-def split(height: np.ndarray, mask: np.ndarray, contrast: float, min_pixels: float, P) -> np.ndarray:
-    """Label the basins of `height` (uint8) within `mask`, whose rim must be False.
-
-    Two basins stay apart if the ridge between them stands `contrast` above the floor of the shallower one. It is the
-    ridge's mean that counts, so a wall with a weak stretch still divides.
-    """
-    labels, floor, size, borders = _flood(height.ravel(), mask.ravel(), mask.shape[1])
-    count = len(floor)
+def split(height: np.ndarray, mask: np.ndarray, min_pixels: float) -> np.ndarray:
+    """Label the basins of `height`, from 0 to 2, within `mask`, whose rim must be False."""
+    levels = (height * PER_UNIT).clip(FLAT * PER_UNIT, LEVELS - 1).astype(np.uint8)
+    labels, floor, size, borders = _flood(levels.ravel(), mask.ravel(), mask.shape[1])
+    count, floor = len(floor), floor / PER_UNIT
     owner = np.arange(count, dtype=np.int32)
-    low, high, ridge = borders.T.astype(np.int64)
-    peak = ridge
-    ridge, length = np.exp(-ridge / P[1]), np.ones(len(ridge))
-    while len(low):
+    deep, shallow, peak = borders[:, 0], borders[:, 1], borders[:, 2] / PER_UNIT
+    leak, length = np.exp(-peak / SOFTNESS), np.ones(len(peak))
+    while len(deep):
         # Basins are numbered from the deepest. Each joins one deeper neighbour, so a puddle never bridges two houses.
-        pairs, pair = np.unique(np.maximum(low, high) * count + np.minimum(low, high), return_inverse=True)
-        ridge, length = np.bincount(pair, ridge), np.bincount(pair, length)
-        pk = np.zeros(len(pairs)); np.maximum.at(pk, pair, peak); peak = pk
-        high, low = np.divmod(pairs, count)
-        mean = -P[1] * np.log(ridge / length)
-        weak = np.flatnonzero(mean - P[0]*floor[high] < np.maximum(contrast, P[2]*(peak-floor[high])))
+        pairs = np.maximum(deep, shallow).astype(np.int64) * count + np.minimum(deep, shallow)
+        pairs, pair = np.unique(pairs, return_inverse=True)
+        shallow, deep = np.divmod(pairs, count)
+        leak, length, peaks = np.bincount(pair, leak), np.bincount(pair, length), np.zeros(len(pairs))
+        np.maximum.at(peaks, pair, peak)
+        ridge = -SOFTNESS * np.log(leak / length)
+        weak = np.flatnonzero(ridge - floor[shallow] < np.maximum(MIN_RIDGE, MIN_SHARE * (peaks - floor[shallow])))
         if not len(weak):  # Size only tells once the basins have grown.
-            weak = np.flatnonzero(size[high] < min_pixels)
+            weak = np.flatnonzero(size[shallow] < min_pixels)
         if not len(weak):
             break
-        weak = weak[np.argsort(mean[weak], kind="stable")]
-        weak = weak[np.unique(high[weak], return_index=True)[1]]
+        weak = weak[np.argsort(ridge[weak], kind="stable")]
+        weak = weak[np.unique(shallow[weak], return_index=True)[1]]
         target = np.arange(count, dtype=np.int32)
-        target[high[weak]] = low[weak]
+        target[shallow[weak]] = deep[weak]
         while (target != target[target]).any():
             target = target[target]
-        owner, size, low, high = target[owner], np.bincount(target, size, count), target[low], target[high]
-        low, high, ridge, length, peak = (values[low != high] for values in (low.astype(np.int64), high, ridge, length, peak))
-    return owner[labels].reshape(mask.shape)
+        owner, size, deep, shallow = target[owner], np.bincount(target, size, count), target[deep], target[shallow]
+        apart = deep != shallow
+        deep, shallow, leak, length, peak = (column[apart] for column in (deep, shallow, leak, length, peaks))
+    return owner.take(labels).reshape(mask.shape)
 
 
 @jit
