@@ -21,7 +21,7 @@ _SMOOTHING_KEYS = ("use_label_smooth", "smooth_factor")
 
 def segmentation_loss(n_channels: int) -> MultiLoss:
     """Cross-entropy and Dice, for a model with one channel (binary) or one for each class."""
-    seg = SegLoss("seg", 0, max(n_channels, 2), bce_coef=1.0, dice_coef=0.5, dice_over_batch=True)
+    seg = SegLoss("seg", 0, max(n_channels, 2), bce_coef=1.0, dice_coef=0.5, dice_over_batch=True, use_mask=True)
     return MultiLoss([seg], [1.0])
 
 

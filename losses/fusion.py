@@ -19,6 +19,10 @@ from .batches import Batch, device_of
 log = logging.getLogger(__name__)
 
 OPTIONS: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}  # Fused multiply-add.
+BACKWARD_OPTIONS = {
+    "activation_memory_budget": 0.0,  # Working a plane out again is quicker than storing it and reading it back.
+    "force_non_lazy_backward_lowering": True,  # So that a failure shows while there is still a way back to eager.
+}
 
 _copies = itertools.count()
 
@@ -46,8 +50,7 @@ class Fused:
             if self.compiled is None and not can_compile(device_of(pred)):
                 raise OSError(f"found no compiler for {device_of(pred)}")
             self.compiled = self.compiled or torch.compile(_copy_of(self.function), fullgraph=True, options=OPTIONS)
-            # Store nothing for the backward pass: working a plane out again is quicker than writing and reading it.
-            with torch._functorch.config.patch(activation_memory_budget=0.0):
+            with torch._functorch.config.patch(BACKWARD_OPTIONS):
                 return self.compiled(_uniform(pred), _uniform(gt), *arguments)
         except Exception as error:
             result = self.function(pred, gt, *arguments)  # If the fault is in the input, this raises its plain error.

@@ -23,8 +23,9 @@ class SegLoss(Loss):
     """bce_coef × cross-entropy + dice_coef × Dice + tversky_focal_coef × focal Tversky.
 
     `gt_channel_selector` picks channels of `gt_polygons_image`, and the same ones of a wider prediction. A batch
-    without that key is scored against its `mask`. `pos_weight` multiplies the positives' cross-entropy, by selected
-    channel or by class. `dice_over_batch` pools the samples, which steadies Dice where many crops are empty.
+    without that key, or any with `use_mask`, is scored against its `mask`. `pos_weight` multiplies the positives'
+    cross-entropy, by selected channel or by class. `dice_over_batch` pools the samples, which steadies Dice where
+    many crops are empty.
     """
 
     fusable = True
@@ -45,6 +46,7 @@ class SegLoss(Loss):
         *,
         pos_weight: Sequence[float] | None = None,
         dice_over_batch: bool = False,
+        use_mask: bool = False,
     ) -> None:
         super().__init__(name)
         if not 0 <= smooth_factor < 1:
@@ -60,7 +62,7 @@ class SegLoss(Loss):
         self.use_mixup, self.mixup_alpha = use_mixup, mixup_alpha
         self.smoothing = smooth_factor if use_label_smooth else 0.0
         self.pos_weight = None if pos_weight is None else [float(weight) for weight in pos_weight]
-        self.dice_over_batch = dice_over_batch
+        self.dice_over_batch, self.use_mask = dice_over_batch, use_mask
         if n_classes <= 2 and self.gt_channel_selector != [0]:
             self.targets = frozenset({"gt_polygons_image"})
 
@@ -81,6 +83,8 @@ class SegLoss(Loss):
         return gt_batch["mixup_lam"] * a + (1 - gt_batch["mixup_lam"]) * b
 
     def _score(self, pred: Batch, gt: Batch) -> Tensor:
+        if self.use_mask and "mask" in gt:
+            gt = {key: value for key, value in gt.items() if key != "gt_polygons_image"}
         from_logits = "seg_logits" in pred or self.use_mixed_precision
         outputs = planes(pred, "seg_logits" if "seg_logits" in pred else "seg")
         mask_only = "gt_polygons_image" not in gt and "crossfield" not in pred and not self.targets

@@ -1,7 +1,7 @@
 """Segmentation and frame-field heads on any smp encoder and decoder."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,11 +63,22 @@ class FrameFieldModel(nn.Module):
         if self.compute_crossfield:
             if self.full_size_field:
                 features = _enlarged(features, image)
-            if self.compute_seg:
-                seg = _enlarged(logits.detach(), features).sigmoid()
-                features = torch.cat([features, seg], 1)
-            outputs["crossfield"] = 2 * _enlarged(self.crossfield_module(features), image).tanh()
+            seg = _enlarged(logits.detach(), features).sigmoid() if self.compute_seg else None
+            outputs["crossfield"] = 2 * _enlarged(self._field_head(features, seg), image).tanh()
         return outputs
+
+    def _field_head(self, features: Tensor, seg: Tensor | None) -> Tensor:
+        """`crossfield_module` on features and seg side by side. Joining them costs a copy and an odd channel count."""
+        if seg is None:
+            return self.crossfield_module(features)
+        first, *rest = self.crossfield_module
+        first = cast(nn.Conv2d, first)
+        for_features, for_seg = first.weight.split([features.shape[1], seg.shape[1]], 1)
+        hidden = F.conv2d(features, for_features, first.bias, padding=1)
+        hidden += F.conv2d(seg, for_seg, padding=1)
+        for layer in rest:
+            hidden = layer(hidden)
+        return hidden
 
     def set_encoder_trainable(self, trainable: bool = True) -> None:
         set_encoder_trainable(self, trainable)
@@ -101,7 +112,8 @@ def _remove_heads(model: nn.Module) -> int:
 
 def _head(inputs: int, width: int, outputs: int, use_batchnorm: bool) -> nn.Sequential:
     norm = nn.BatchNorm2d(width) if use_batchnorm else nn.Identity()
-    return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), norm, nn.ELU(), nn.Conv2d(width, outputs, 1))
+    activation = nn.ELU(inplace=True)
+    return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1), norm, activation, nn.Conv2d(width, outputs, 1))
 
 
 def _enlarged(maps: Tensor, like: Tensor) -> Tensor:

@@ -63,7 +63,8 @@ def test_several_classes(n_classes, key):
 
     pooled = 1 - (2 * (p * y).sum((0, 2, 3)) + 1) / ((p + y).sum((0, 2, 3)) + 1)
     expected = F.cross_entropy(logits, mask, ignore_index=255) + 0.5 * pooled.mean()
-    torch.testing.assert_close(losses.segmentation_loss(n_classes)(pred, {"mask": mask})[0], expected)
+    gt = {"mask": mask, "gt_polygons_image": torch.rand(2, 3, 5, 6)}  # As a frame-field dataset gives them.
+    torch.testing.assert_close(losses.segmentation_loss(n_classes)(pred, gt)[0], expected)
 
 
 def test_an_ignored_sample_does_not_dilute_dice(make_batch):
