@@ -124,11 +124,13 @@ def cover(out: np.ndarray, points: np.ndarray, rings: np.ndarray, polygons: np.n
                         share = 1.0 if row >= yb else share
                         out[row, col] += sign * (leave - enter) * (share - before)
                         before = share
-    totals, empty, full, haze = np.zeros(width, np.float32), np.float32(0), np.float32(1), np.float32(1e-4)
+    totals, full, haze = np.zeros(width, np.float32), np.float32(1), np.float32(1e-4)
     for row in range(height):
-        for col in range(width):
-            totals[col] = total = totals[col] + out[row, col]
-            out[row, col] = empty if total < haze else full if total > full - haze else total
+        line = out[row]
+        for col in range(width):  # No branch, so that it vectorises.
+            totals[col] = total = totals[col] + line[col]
+            is_full = np.float32(total > full - haze)
+            line[col] = is_full + (full - is_full) * np.float32(total >= haze) * abs(total)
 
 
 @compiled
@@ -155,7 +157,8 @@ def stroke(
 ) -> None:
     """Draw antialiased outlines into zeros, with the nearest side's unit direction as (row, column).
 
-    Sides that run along `border` are left out: there, labels were cut to fit their image.
+    `edge` passes 1 in an outline's middle. Sides that run along `border` are left out: there, labels were cut
+    to fit their image.
     """
     reach = width / 2 + 0.5
     for ring in range(len(rings) - 1):
@@ -180,9 +183,6 @@ def stroke(
                         gap = _norm(gap, max(-along, along - length))
                     if reach - gap > edge[line, col]:
                         edge[line, col], tangent[0, line, col], tangent[1, line, col] = reach - gap, dy, dx
-    flat = edge.reshape(-1)
-    for i in range(len(flat)):
-        flat[i] = np.float32(1) if flat[i] > np.float32(1) else flat[i]
 
 
 @compiled

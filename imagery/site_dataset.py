@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 # How many windows of 256 px are read to learn about the labels.
 WINDOWS_FOR_SHARES, WINDOWS_FOR_VALUES, WINDOWS_FOR_ANCHORS = 256, 1024, 4096
 MOST_DRAWS = 100
+# Random crops visit a small dataset again and again. Decoded once, it is shared by all forked workers.
+BYTES_READ_AHEAD = 2**27
 
 
 class SiteDataset(Dataset[dict[str, Any]], ABC):
@@ -170,6 +172,8 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def match(self, preprocessing: Preprocessing, train_dataset: object = None) -> None:
         """Read the model's bands at its pixel size, and number the classes as the training set does."""
+        if train_dataset in (None, self) and self.__dict__.get("_preprocessing") == preprocessing:
+            return
         self._preprocessing = preprocessing
         if isinstance(train_dataset, SiteDataset) and train_dataset is not self:
             self._numbering = replace(self._numbering, training=train_dataset._classes)
@@ -233,6 +237,9 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         if resampled := [site.image for site in matched.sites if site.image.grid != site.image.native.grid]:
             names = some([image.name for image in resampled], 3)
             log.info("Resampled to %.3g m a pixel: %s", self._preprocessing.pixel_size, names)
+        size = sum(4 * site.image.count * site.image.height * site.image.width for site in matched.sites)
+        if self.samples_per_epoch and matched.is_whole and size <= BYTES_READ_AHEAD and self._problems is None:
+            return matched.then(Site.read_ahead)
         return matched
 
     @property

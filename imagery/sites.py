@@ -28,6 +28,8 @@ class Site:
     part: shapely.Geometry | None = None
     # Ground of which not even the imagery may be seen.
     hidden: shapely.Geometry | None = None
+    # The whole image, if it has been read ahead.
+    pixels: np.ndarray | None = None
 
     @cached_property
     def ground(self) -> shapely.Geometry:
@@ -87,12 +89,18 @@ class Site:
         outside[inside.slices_in(window)] = False
         return outside
 
+    def read_ahead(self) -> "Site":
+        return replace(self, pixels=self.image.read())
+
     def mask(self, window: Window, classes: Classes) -> np.ndarray:
         return self.labels.mask(window, classes, self.outside(window))
 
     def read(self, window: Window, mask: np.ndarray) -> np.ndarray:
         """The imagery. Where it has no data, `mask` is set to IGNORE."""
-        image = self.image.read(*window)
+        if self.pixels is not None and window.clipped(self.image.grid) == window:
+            image = self.pixels[:, window.row :, window.col :][:, : window.height, : window.width].copy()
+        else:
+            image = self.image.read(*window)
         if self.hidden is not None:
             np.copyto(image, np.nan, where=self._pixels(self._outlines[1], window))
         if (gaps := np.isnan(image[0])).any():

@@ -34,6 +34,7 @@ def frame_field_targets(
     maps, tangent = np.zeros((3, *shape), np.float32), np.zeros((2, *shape), np.float32)
     drawing.cover(maps[0], shapes.points, shapes.rings, shapes.polygons)
     drawing.stroke(maps[1], tangent, shapes.points, shapes.rings, EDGE_WIDTH, border)
+    maps[1].clip(0, 1, out=maps[1])
     drawing.dot_corners(maps[2], shapes.points, shapes.rings, VERTEX_RADIUS, CORNER_TURN, border)
     return {"gt_polygons_image": maps, "gt_field": tangent}
 

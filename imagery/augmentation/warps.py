@@ -134,23 +134,26 @@ def _rearrange(layers: Layers, moved: Layers, sample: int, inverse: list[list[in
     rows, to_rows = _overlap(top, row_step, height, moved["image"].shape[2])
     columns, to_columns = _overlap(left, column_step, width, moved["image"].shape[3])
     flips = [axis for axis, step in ((1, row_step), (2, column_step)) if step < 0]
+    only_flips = moved is layers and not transposed and (rows, columns) == (slice(0, height), slice(0, width))
     for key, layer in layers.items():
-        part = (layer[sample].mT if transposed else layer[sample])[:, rows, columns]
-        out = moved[key][sample]
-        if moved is layers and not transposed and part.shape == out.shape and _suits_numba(out):
+        if only_flips and _suits_numba(layer):
             from .flips import flip_in_place
 
-            flip_in_place(out.numpy(), 1 in flips, 2 in flips)
-        else:
-            if key == "gt_field" and transposed:
-                part = part.flip([0, *flips])
-            elif flips:
-                part = part.flip(flips)
-            elif moved is layers:
-                part = part.clone()
-            if part.shape != out.shape:
-                out = out.fill_(EMPTY[key])[:, to_rows, to_columns]
-            out.copy_(part)
+            flip_in_place(planes := layer.numpy()[sample], 1 in flips, 2 in flips)
+            if key == "gt_field" and len(flips) == 1:
+                np.negative(planes[0], out=planes[0])
+            continue
+        part = (layer[sample].mT if transposed else layer[sample])[:, rows, columns]
+        if key == "gt_field" and transposed:
+            part = part.flip([0, *flips])
+        elif flips:
+            part = part.flip(flips)
+        elif moved is layers:
+            part = part.clone()
+        out = moved[key][sample]
+        if part.shape != out.shape:
+            out = out.fill_(EMPTY[key])[:, to_rows, to_columns]
+        out.copy_(part)
         if key == "gt_field" and len(flips) == 1:  # Two flips negate both components, which is the same tangent.
             out[0].neg_()
         elif key == "sizes" and (growth := layer[0].numel() / moved[key][0].numel()) != 1:
@@ -160,7 +163,7 @@ def _rearrange(layers: Layers, moved: Layers, sample: int, inverse: list[list[in
 def _suits_numba(layer: Tensor) -> bool:
     """Small maps stay in the cache, and gain less than importing numba costs."""
     plain = layer.is_cpu and layer.is_contiguous() and layer.dtype in (torch.float32, torch.int64, torch.bool)
-    return plain and layer.shape[1] * layer.shape[2] >= 128**2
+    return plain and layer.shape[2] * layer.shape[3] >= 128**2
 
 
 def _overlap(start: int, step: int, source_length: int, length: int) -> tuple[slice, slice]:
