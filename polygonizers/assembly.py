@@ -12,6 +12,7 @@ NEGLIGIBLE = 1e-6
 """In pixels and square pixels: what rounding leaves where a corner stands on a neighbour's wall."""
 SLIVER = 0.5
 """What a cut or a repair leaves thinner than this many pixels goes too."""
+HAIR = 0.01
 MANY_POINTS = 200
 
 
@@ -70,14 +71,15 @@ class Assembler:
         kept = (np.diff(owner, prepend=-1) > 0) | self._is_large(shapely.polygons(rings))
         polygons = shapely.polygons(rings[kept], indices=owner[kept])
         for i in np.flatnonzero(~shapely.is_valid(polygons)):
-            polygons[i] = _trim(_repair(polygons[i])) if self.method.finds_objects else _repair(polygons[i])
+            polygons[i] = _repair(polygons[i])
         return polygons
 
     def _is_large(self, polygons: np.ndarray) -> np.ndarray:
         return shapely.area(polygons) * self._pixel_area >= self.method.min_area
 
     def _clip(self, polygons: np.ndarray) -> None:
-        for i in np.flatnonzero(~shapely.covers(self._scene, polygons)):
+        """Cut polygons to the scene, in place. Those that all but touch themselves wouldn't survive reprojection."""
+        for i in np.flatnonzero(~shapely.covers(self._scene, polygons) | (shapely.minimum_clearance(polygons) < HAIR)):
             polygons[i] = _trim(shapely.intersection(polygons[i], self._scene))
 
     def _separate(self, polygons: np.ndarray) -> None:
@@ -107,15 +109,17 @@ class Assembler:
         return shapely.orient_polygons(polygons)
 
 
-def _repair(polygon: shapely.Polygon) -> shapely.Polygon:
-    return _largest(shapely.make_valid(polygon, method="structure", keep_collapsed=False))
+def _repair(geometry: shapely.Geometry) -> shapely.Polygon:
+    if not geometry.is_valid:
+        geometry = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
+    return _largest(geometry)
 
 
 def _trim(geometry: shapely.Geometry) -> shapely.Polygon:
     """Take away slivers and needless vertices, and add no ground."""
     whole = _largest(geometry)
-    body = whole.buffer(-SLIVER / 2, join_style="mitre").buffer(SLIVER / 2, join_style="mitre")
-    return _largest(shapely.intersection(body, whole)).simplify(NEGLIGIBLE / 100)
+    body = _repair(whole.buffer(-SLIVER / 2, join_style="mitre").buffer(SLIVER / 2, join_style="mitre"))
+    return _repair(_largest(shapely.intersection(body, whole)).simplify(NEGLIGIBLE / 100))
 
 
 def _largest(geometry: shapely.Geometry) -> shapely.Polygon:

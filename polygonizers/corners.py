@@ -12,11 +12,12 @@ NEARLY_SQUARE, SHORT = np.cos(2 * np.radians(22.5)), 4.0
 WINDOW = 12
 """A wall is squared with at most this many on each side: far parts of a huge outline have nothing in common."""
 
-MAX_MISFIT, MAX_REACH = 3.0, 12.0
+MAX_MISFIT, MAX_REACH = 3.0, 9.0
 """Where two lines would meet at a higher cost, or more pixels away, the outline steps across instead of spiking."""
 NEEDLESS = 2.0
-"""A wall goes if its neighbours can meet at a lower cost."""
-MIN_STEP, MIN_WALL = 0.5, 0.2
+"""A wall goes if its neighbours can meet, or one of them can run on, at a lower cost."""
+MIN_STEP, MIN_WALL, HAIR = 0.5, 0.2, 0.25
+"""In pixels: the least step between two walls, the shortest wall, and an offset that isn't worth a corner."""
 
 
 def square(walls: np.ndarray, starts: np.ndarray) -> None:
@@ -76,10 +77,7 @@ def _ring_corners(walls: np.ndarray, corners: np.ndarray) -> int:
             wall, following = walls[i], walls[(i + 1) % count]
             if goes[i - 1] or goes[(i + 1) % count]:  # Its corners are out of date.
                 continue
-            if (
-                abs(wall.direction - following.direction) < 1e-9
-                and abs(_foot(wall, following.centre) - following.centre) < 1e-6
-            ):
+            if _runs_on(wall, following):
                 goes[i], following.start = True, wall.start
             elif _is_needless(walls[(i - 1) % count], wall, following, begins[i], ends[i], count - gone):
                 goes[i], following.start = True, (wall.start + following.start) / 2
@@ -98,14 +96,35 @@ def _ring_corners(walls: np.ndarray, corners: np.ndarray) -> int:
 
 
 @jit
+def _runs_on(wall: Record, following: Record) -> bool:
+    """Whether two walls are as good as one. If so, `following` is put on the line of the firmer."""
+    firm, loose = (wall, following) if _firmness(wall) > _firmness(following) else (following, wall)
+    turn, shift = loose.direction / firm.direction, _foot(firm, loose.centre) - loose.centre
+    misfit = abs(shift) ** 2 + (turn.imag * loose.length) ** 2 / 12  # The mean square of the distance to go.
+    limit = 1e-12 if loose.shared or loose.on_edge or loose.curved else max(NEEDLESS / loose.mass, HAIR**2)
+    if turn.real < NEARLY_SQUARE or misfit > limit:
+        return False
+    give = 0.0 if firm.shared or firm.on_edge else loose.mass / (loose.mass + firm.mass)
+    following.centre, following.direction = firm.centre - give * shift, firm.direction
+    following.shared, following.on_edge = firm.shared, firm.on_edge
+    following.mass, following.length = wall.mass + following.mass, wall.length + following.length
+    return True
+
+
+@jit
+def _firmness(wall: Record) -> float:
+    return np.inf if wall.shared or wall.on_edge else wall.mass
+
+
+@jit
 def _is_needless(before: Record, wall: Record, after: Record, begin: complex, end: complex, count: int) -> bool:
     if ((end - begin) / wall.direction).real < MIN_WALL:  # Its corners have met, or passed each other.
         return True
     middle = (begin + end) / 2
-    _, misfit = join(before.centre - middle, before.direction, after.centre - middle, after.direction)
-    return (
-        count > 4 and not (wall.shared or wall.on_edge or wall.curved) and misfit * wall.mass / wall.length < NEEDLESS
-    )
+    if count <= 4 or wall.shared or wall.on_edge or wall.curved:
+        return False
+    meeting, misfit = join(before.centre - middle, before.direction, after.centre - middle, after.direction)
+    return misfit * wall.mass / wall.length < NEEDLESS and abs(meeting) < MAX_REACH / 2
 
 
 @jit

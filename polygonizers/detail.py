@@ -5,9 +5,9 @@ import numpy as np
 from .jit import jit
 from .runs import cut_runs, heading_of
 
-FIRST_TRUST, LEAST_TRUST = 1 / 10, 1 / 14
+FIRST_TRUST, LEAST_TRUST = 1 / 10, 1 / 20
 """Shares of the samples' weights: for a rough first cut, and for the wobbliest outlines."""
-WOBBLE = 0.047
+WOBBLE = 0.043
 """The variance about that first cut, in square pixels, at which the weights are halved. Beyond it they fall fast."""
 STAIRS = 0.07
 """The variance that a hard mask's pixels give to any slanting wall."""

@@ -1,7 +1,9 @@
 """How this package compiles its loops."""
 
+import re
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,11 +12,18 @@ import numba
 Record = Any
 """A row of a structured array. Compiled code reads its fields as attributes."""
 Function = TypeVar("Function", bound=Callable)
-_SOURCES = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def jit(function: Function) -> Function:
     """Compile once for all runs, and let other threads, such as a network's, work meanwhile."""
-    # Numba only notices changes to a function's own file, not to those that it calls; its cache goes by this name.
-    function.__qualname__ += f"_{_SOURCES:x}"
+    # Numba's cache goes by this name, and by itself would miss a change to a function or constant of another file.
+    function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename)):x}"
     return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+@cache
+def _checksum(file: Path) -> int:
+    """Of a module and the sibling modules that it imports."""
+    source = file.read_bytes()
+    siblings = (file.with_stem(name.decode()) for name in re.findall(rb"^from \.(\w+) import", source, re.MULTILINE))
+    return zlib.crc32(source) ^ sum(map(_checksum, siblings))

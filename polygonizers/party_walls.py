@@ -13,7 +13,7 @@ TOUCHING, SHARING, SHARED_MISFIT = 1.0, 7.0, 2.0
 """Allowances: for neighbours that touch, for those that share three cracks, and in square pixels for each crack."""
 FRONTS = 0.3
 """For the fronts of a terrace."""
-RUNNING_ON, DRIFT, STAIRS_DRIFT = 2.0, 0.02, 0.3
+RUNNING_ON, DRIFT, STAIRS_DRIFT = 3.0, 0.02, 0.3
 """For one ring's walls: a fixed part, and square pixels for each sample, since a long wall isn't cut for a hair."""
 RISER = 2
 """A wall of so few samples may be only a stair in a long one."""

@@ -33,7 +33,7 @@ SAMPLE = np.dtype(
 PEAK_SLOPE = 0.4
 """That of a step blurred by a Gaussian of one pixel."""
 SHARPEST, BLURRIEST = PEAK_SLOPE, 4.0
-WEIGHT, STAIRS_WEIGHT, BEST_BLUR = 1.3, 0.7, 0.7
+WEIGHT, STAIRS_WEIGHT, BEST_BLUR = 1.1, 0.7, 0.7
 """A sample's weight at a blur of one pixel, and in a hard mask. Sharper than BEST_BLUR is no more exact."""
 RIDGE_BLUR = 0.7
 """The share of a ridge's width that is blur: an edge band is drawn a few pixels wide to begin with."""
