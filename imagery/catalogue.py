@@ -11,7 +11,8 @@ import numpy as np
 from .errors import DataError
 from .sites import Site
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Step = Callable[[Site], Site | None]
 
 SAMPLED_SITES = 512

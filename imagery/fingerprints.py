@@ -13,7 +13,7 @@ PIECE = 2**12
 
 def fingerprint(paths: Iterable[str | os.PathLike[str]], settings: object = None) -> str:
     """Small datasets are read whole. Large ones give their files' sizes, and evenly spread pieces of some of them."""
-    files = list(dict.fromkeys(map(os.fspath, paths)))
+    files = list(dict.fromkeys(os.fspath(path) for path in paths))
     digest = hashlib.sha256(repr(settings).encode())
     pieces = max(BYTES_READ // PIECE // min(len(files) or 1, FILES_READ), 2)
     step = len(files) // FILES_READ + 1

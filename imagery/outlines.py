@@ -30,7 +30,8 @@ class Shapes(NamedTuple):
         if wanted.all():
             return self
         chosen, unmoved = np.flatnonzero(wanted), (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
-        return Shapes(*drawing.gather(self.points, self.rings, self.polygons, chosen, unmoved), self.values[chosen])
+        points, rings, polygons = drawing.gather(self.points, self.rings, self.polygons, chosen, unmoved)
+        return Shapes(points, rings, polygons, self.values[chosen])
 
     def geometries(self) -> np.ndarray:
         if not len(self.values):
@@ -64,5 +65,5 @@ class Outlines:
         chosen.sort()
         a, b, c, d, e, f = (~transform)[:6]
         to_window = (a, b, c - window.col, d, e, f - window.row)
-        packed = drawing.gather(self._points, self._rings, self._polygons, chosen, to_window)
-        return Shapes(*packed, self.values[chosen])
+        points, rings, polygons = drawing.gather(self._points, self._rings, self._polygons, chosen, to_window)
+        return Shapes(points, rings, polygons, self.values[chosen])

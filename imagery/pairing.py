@@ -18,7 +18,7 @@ Key = tuple[str, ...]
 
 def find_labels(labels: File | Sequence[File], images: list[Source]) -> tuple[list[str], bool]:
     """The label files, and whether they are vectors."""
-    vectors, rasters = [], []
+    vectors, rasters = list[str](), list[str]()
     for entry in [labels] if isinstance(labels, str | os.PathLike) else labels:
         path = os.path.expanduser(entry)
         matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True)) or [path]

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import shapely
@@ -101,7 +102,7 @@ class SceneDataset(SiteDataset):
     @property
     def _files(self) -> Iterator[File]:
         for image in self._images:
-            yield from image.files or [image.path]
+            yield from image.files or [Path(image.path)]
         for path in self._label_files:
             stem, suffix = os.path.splitext(path)
             yield from [path, f"{stem}.dbf", f"{stem}.prj"] if suffix == ".shp" else [path]

@@ -122,7 +122,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         return site, window, mask, image
 
     def _make_targets(self, site: Site, window: Window) -> dict[str, np.ndarray]:
-        made = {}
+        made: dict[str, np.ndarray] = {}
         for keys, make in ((FRAME_FIELD, site.labels.frame_field), (WEIGHTING, site.labels.weighting)):
             if keys & self._targets:
                 made |= make(window, self.classes, partial(site.mask, classes=self.classes))

@@ -90,7 +90,10 @@ class Site:
         return outside
 
     def read_ahead(self) -> "Site":
-        return replace(self, pixels=self.image.read())
+        pixels = self.image.read()
+        with np.errstate(invalid="ignore"):
+            stored = pixels.astype(self.image.dtype)  # Fewer bytes to fetch, where nothing is lost.
+        return replace(self, pixels=stored if np.array_equal(stored, pixels) else pixels)
 
     def mask(self, window: Window, classes: Classes) -> np.ndarray:
         return self.labels.mask(window, classes, self.outside(window))
@@ -98,7 +101,8 @@ class Site:
     def read(self, window: Window, mask: np.ndarray) -> np.ndarray:
         """The imagery. Where it has no data, `mask` is set to IGNORE."""
         if self.pixels is not None and window.clipped(self.image.grid) == window:
-            image = self.pixels[:, window.row :, window.col :][:, : window.height, : window.width].copy()
+            image = self.pixels[:, window.row :, window.col :][:, : window.height, : window.width]
+            image = image.astype(np.float32, order="C")
         else:
             image = self.image.read(*window)
         if self.hidden is not None:

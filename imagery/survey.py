@@ -39,8 +39,8 @@ class Survey:
 
     def counts(self, classes: Classes, with_imagery: bool) -> np.ndarray:
         """The pixels of each mask value. Only the imagery can tell which have no data."""
-        counts = attempt_each(self.windows, lambda pair: _count(*pair, classes, with_imagery), None)
-        return sum(counts, np.zeros(IGNORE + 1, np.int64))
+        counts = attempt_each(self.windows, lambda pair: _count(pair[0], pair[1], classes, with_imagery), None)
+        return sum((each for each in counts if each is not None), np.zeros(IGNORE + 1, np.int64))
 
     def vet(self, classes: Classes) -> None:
         """Tell the classes' shares of training labels, and refuse labels that nothing can be learnt from."""

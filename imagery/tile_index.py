@@ -4,7 +4,7 @@ import csv
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
 from .errors import DataError
@@ -18,7 +18,7 @@ def column_name(text: str) -> str:
 
 def read_index(
     path: str | Path,
-    required: dict[str, Sequence[str]],
+    required: Mapping[str, Sequence[str]],
     optional: Sequence[str] = (),
     root: str | os.PathLike[str] | None = None,
     most_rows: int | None = None,
