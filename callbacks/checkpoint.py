@@ -47,8 +47,8 @@ class ModelCheckpoint(Handler):
         self.save_weights_only, self.auto_insert_metric_name = save_weights_only, auto_insert_metric_name
         self.every_n_epochs, self.every_n_train_steps, self.verbose = every_n_epochs, every_n_train_steps, verbose
         self.seconds = duration(train_time_interval).total_seconds() if train_time_interval else math.inf
-        self._sign = sign_of(monitor or "", mode) if monitor != "auto" else -1
-        self.best_name = "best.ckpt"
+        self._sign = sign_of(monitor if monitor and monitor != "auto" else "loss/val", mode)
+        self._suffix = ""
         self._best: tuple[float, float | None] | None = None  # Its merit, and the monitored value.
         self._kept: dict[str, float] = {}  # By name alone, so that a copied run leaves the first folder alone.
         self._saved_at: tuple[int, int, bool] | None = None
@@ -56,7 +56,11 @@ class ModelCheckpoint(Handler):
         self._fill(self.filename or "", {}, trial=True)
 
     def folder(self, output_dir: Path) -> Path:
-        return Path(self.dirpath) if self.dirpath else output_dir / "checkpoints"
+        return Path(self.dirpath).expanduser() if self.dirpath else output_dir / "checkpoints"
+
+    @property
+    def best_name(self) -> str:
+        return f"best{self._suffix}.ckpt"
 
     @property
     def best_model_path(self) -> Path | None:
@@ -74,7 +78,7 @@ class ModelCheckpoint(Handler):
         # Several of these may share a folder, each with its own metric.
         sharing = [h for h in state.trainer.handlers if isinstance(h, ModelCheckpoint) and h.dirpath == self.dirpath]
         if place := sharing.index(self):
-            self.best_name = f"best-{place + 1}.ckpt"
+            self._suffix = f"-{place + 1}"
         # Resumed from elsewhere, without the files that the old scores belong to.
         if not state.trainer.world.gather(self.best_model_path is not None)[0]:
             self._best, self._kept = None, {}
@@ -85,7 +89,7 @@ class ModelCheckpoint(Handler):
 
     @on(Event.FIT_END)
     def _save_at_the_end(self, state: State) -> None:
-        state.when_settled(lambda state: self._save(state, [], last=True))
+        state.when_settled(lambda state: self._save(state, [], []))
 
     def _save_if_due(self, state: State) -> None:
         closed, steps = not state.validation_due, self.every_n_train_steps
@@ -96,17 +100,13 @@ class ModelCheckpoint(Handler):
         monitor = self.monitor
         if monitor == "auto":
             monitor = "loss/val" if state.validates else None
-        value = state.fresh.get(monitor) if monitor else None
+        value = state.monitored(monitor, "ModelCheckpoint") if monitor else None
         names, dropped = [], []
         if self.save_top_k and (on_schedule if monitor is None else value is not None and math.isfinite(value)):
             names, dropped = self._rank(state, value)
-        overdue = state.elapsed - self._saved_time >= self.seconds
-        self._save(state, names, last=on_schedule or overdue or bool(names or state.stop_reason))
-        if state.rank == 0:
-            for name in dropped:
-                (self._folder / name).unlink(missing_ok=True)
-        if monitor:
-            state.monitored(monitor, "ModelCheckpoint")  # After saving, so that a misspelt name loses nothing.
+        if names or on_schedule or state.stop_reason or state.elapsed - self._saved_time >= self.seconds:
+            # Once more to the back of the queue, so that the files hold every other saver's new ranking too.
+            state.when_settled(lambda state: self._save(state, names, dropped))
 
     def _rank(self, state: State, value: float | None) -> tuple[list[str], list[str]]:
         """Enter this moment in the ranking, and return the files to write and those to remove."""
@@ -121,6 +121,7 @@ class ModelCheckpoint(Handler):
                 dropped.append(min(self._kept, key=self._kept.__getitem__))
                 del self._kept[dropped[0]]
             stem = safe_name(self._fill(self.filename, {**state.metrics, "epoch": state.epoch, "step": state.step}))
+            stem += self._suffix
             name, version = f"{stem}.ckpt", 0
             while name in self._kept or name == "last.ckpt" or (name == self.best_name and name not in names):
                 version += 1
@@ -137,17 +138,19 @@ class ModelCheckpoint(Handler):
 
         return re.sub(r"\{([^{}:]+)(?::([^{}]*))?\}", field, template.removesuffix(".ckpt"))
 
-    def _save(self, state: State, names: list[str], last: bool) -> None:
+    def _save(self, state: State, names: list[str], dropped: list[str]) -> None:
         paths = [self._folder / name for name in names]
         if paths and self.save_weights_only:
             state.trainer.save_checkpoint(*paths, weights_only=True)
             paths = []
         # last.ckpt goes last: once it says that a best one exists, that must be true.
-        if last and self.save_last and self._saved_at != _position(state):
+        if self.save_last and self._saved_at != _position(state):
             paths.append(self._folder / "last.ckpt")
             self._saved_at, self._saved_time = _position(state), state.elapsed
         if paths:
             state.trainer.save_checkpoint(*paths)
+        for name in dropped if state.rank == 0 else ():
+            (self._folder / name).unlink(missing_ok=True)
         if self.verbose and names:
             log.info("Saved %s.", ", ".join(names))
 

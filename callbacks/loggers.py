@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -109,9 +110,12 @@ class Summary(Handler):
         if not state.fitting:
             self._ended(state)
 
-    @on(Event.EXCEPTION, rank_zero=True)
+    @on(Event.EXCEPTION)
     def _failed(self, state: State) -> None:
-        self._write(state, "failed", secrets.redact(f"{type(state.exception).__name__}: {state.exception}"))
+        """The rank that failed knows why. The others only lose their connection to it."""
+        reason = secrets.redact(f"{type(state.exception).__name__}: {state.exception}")
+        if state.world_size == 1 or not re.search("Connection (closed|reset)|Broken pipe", reason):
+            self._write(state, "failed", reason)
 
     def write(self, state: State) -> None:
         status = "interrupted" if state.interrupted else "stopped" if state.stop_reason else "finished"
@@ -121,4 +125,5 @@ class Summary(Handler):
         # JSON has no NaN, which is the score of a class that never occurs.
         metrics = {name: value if math.isfinite(value) else None for name, value in sorted(state.metrics.items())}
         summary = {**metrics, "status": status, "stop_reason": reason, "epoch": state.epoch, "step": state.step}
-        write_text(state.output_dir / self.filename, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+        text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
+        write_text(state.output_dir / self.filename, text, writer=str(state.rank or ""))

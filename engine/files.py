@@ -8,12 +8,15 @@ from pathlib import Path
 
 
 @contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
-    """Give a hidden path to write to, which replaces `path` once the block has succeeded."""
+def atomic_path(path: str | Path, writer: str = "") -> Iterator[Path]:
+    """Give a hidden path to write to, which replaces `path` once the block has succeeded.
+
+    Processes that may write the same path at once each give their own `writer` name.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so that the next attempt clears away what a killed one left.
-    draft = path.with_name(f".{path.name}.partial")
+    draft = path.with_name(f".{path.name}{writer}.partial")
     draft.unlink(missing_ok=True)
     try:
         yield draft
@@ -24,8 +27,8 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_text(path: str | Path, text: str) -> None:
-    with atomic_path(path) as draft:
+def write_text(path: str | Path, text: str, writer: str = "") -> None:
+    with atomic_path(path, writer) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
 
 

@@ -50,6 +50,7 @@ class Recorder:
         self.on_publish: Callable[[Mapping[str, float]], None] = lambda values: None
         self._recent = Means()
         self._update: list[tuple[Step, int]] = []
+        self._published = False  # An interrupted validation is run again, but the epoch is reported once.
         self.start_epoch()
 
     def start_epoch(self) -> None:
@@ -65,6 +66,7 @@ class Recorder:
             for step, samples in self._update:
                 add_losses(self._recent, step, samples)
         self._update.clear()
+        self._published = False
 
     def publish_steps(self) -> None:
         """The mean losses since the last time, and what handlers have logged."""
@@ -81,8 +83,10 @@ class Recorder:
         self.publish(values)
 
     def publish_epoch(self) -> None:
-        self.publish_steps()
-        self.publish(self._epoch.results())
+        if not self._published:
+            self.publish_steps()
+            self.publish(self._epoch.results())
+            self._published = True
 
     def publish(self, values: Mapping[str, float] = {}) -> dict[str, float]:
         """Make these values, and those that handlers have logged, the latest. All ranks must call it."""
@@ -97,8 +101,9 @@ class Recorder:
         return {"logged": self._state.logged, "recent": self._recent, "losses": epoch.losses, "scores": epoch.scores}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {"published": self._published, **{name: part.state_dict() for name, part in self._parts().items()}}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._published = saved["published"]
         for name, part in self._parts().items():
             part.load_state_dict(saved[name])

@@ -15,6 +15,7 @@ from engine.state import State
 
 log = logging.getLogger(__name__)
 WARMUP_START = 0.01
+_LENGTHS = "total_steps", "_schedule_phases", "T_max", "total_iters"
 
 
 @dataclass
@@ -58,9 +59,10 @@ class Schedules:
 
     def _build(self, schedule: Schedule) -> LRScheduler:
         given = getattr(schedule.scheduler, "keywords", {})
-        settings: dict[str, Any] = {}
+        rates = {key: given[key] for key in ("max_lr", "base_lr") if isinstance(given.get(key), int | float)}
+        settings: dict[str, Any] = {key: _in_ratio(rate, self._optimizer) for key, rate in rates.items()}
         if schedule.is_one_cycle:
-            settings = self._one_cycle_settings(schedule, given)
+            settings |= self._one_cycle_settings(schedule, given)
         elif warmup := self._warmup[schedule.unit] // schedule.frequency:
             for period in {"T_max", "total_iters"} & given.keys():
                 settings[period] = max(given[period] - warmup, 1)
@@ -72,8 +74,6 @@ class Schedules:
 
     def _one_cycle_settings(self, schedule: Schedule, given: Mapping[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {}
-        if isinstance(given.get("max_lr"), int | float):
-            settings["max_lr"] = _in_ratio(given["max_lr"], self._optimizer)
         if not {"betas", "momentum"} & self._optimizer.defaults.keys():
             settings["cycle_momentum"] = False
         if given.get("total_steps") or (given.get("epochs") and given.get("steps_per_epoch")):
@@ -127,15 +127,18 @@ class Schedules:
             raise ConfigError(f"Can't resume: the schedulers were {before}, and are now {now}.")
         for (_, scheduler), (_, values) in zip(self._running, saved["schedulers"], strict=True):
             # The length is this run's, which may have been extended.
-            length = {
-                key: vars(scheduler)[key] for key in ("total_steps", "_schedule_phases", "T_max") if key in values
-            }
+            length = {key: vars(scheduler)[key] for key in _LENGTHS if key in values}
             scheduler.load_state_dict({**values, **length})
+            # Torch works each rate out from the last one, which in a finished cosine is 0 for good.
+            closed_form = getattr(scheduler, "_get_closed_form_lr", None)
+            if closed_form and scheduler.last_epoch and any(values[key] != length[key] for key in length):
+                for group, rate in zip(self._optimizer.param_groups, closed_form(), strict=True):
+                    group["lr"] = rate
         self._full_rates, self._unused = saved["full_rates"], saved["unused"]
 
 
 def _in_ratio(peak: float, optimizer: Optimizer) -> list[float]:
-    """One peak rate for each group, keeping their ratios to the optimizer's own rate."""
+    """A scheduler's one rate for each group, keeping their ratios to the optimizer's own rate."""
     base = optimizer.defaults["lr"]
     rates = [group["lr"] for group in optimizer.param_groups]
     base = base if base in rates else max(rates)

@@ -6,9 +6,17 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+
+def _gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """torchmetrics' own way aborts when a rank has seen nothing, since that rank's state has another type."""
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, tensor.cpu(), group=group)
+    return [part.to(tensor.device) for part in gathered if part.numel()] or [tensor]
 
 
 class Scores:
@@ -19,6 +27,7 @@ class Scores:
         for metric in self.metrics.values():
             metric.reset()
             metric.persistent(True)
+            metric.dist_sync_fn = _gather
 
     def update(self, outputs: Any, targets: Any) -> None:
         for metric in self.metrics.values():

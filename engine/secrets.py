@@ -2,23 +2,28 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 HIDDEN = "***"
 _SECRET_WORDS = r"password|passwd|passphrase|pwd|pass|secret|token|credentials?|apikey|key|signature|sig|auth|sas"
 # Keys such as image_key and cls_token are ordinary, so in a config only the plainer words count.
-_SECRET_KEY = re.compile(
-    r"(?i)pass(word|wd|phrase)|secret|credential|authorization|(api|access|private)[_-]?key|token$"
-)
+_PASSWORD_KEY = re.compile(r"(?i)pass(word|wd|phrase)|(^|[_.])(pwd|pass)$")
+_SECRET_KEY = re.compile(r"(?i)secret|credential|(api|access|account|private)[_-]?key|token$|(^|[_.])auth(orization)?$")
 _SECRET_VARIABLE = re.compile(rf"(?i)password|secret|(^|_)({_SECRET_WORDS})($|_)")
-_IN_URL = re.compile(r"(?<=://)([^/\s:@]*:)?[^/\s]+(?=@)")
-_IN_QUERY = re.compile(rf"(?i)((?:[?&;]|\s(?=password=))(?:[\w.-]*[_.-])?(?:{_SECRET_WORDS})=)[^&\s;'\"]+")
+_PATTERNS = [
+    re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)"),  # user:password@host
+    re.compile(r"(https?://)[^/\s:@]+(?=@)"),  # token@host
+    re.compile(rf"(?i)([?&;](?:[\w.-]*[_.-])?(?:{_SECRET_WORDS})=)[^&\s;'\"]+"),
+    re.compile(r"(?i)(\bpassword\s*=\s*)(?:'[^']*'|[^\s&;]+)"),
+]
+_PLACEHOLDER = re.compile(r"\$\{oc\.env:\w+\}")
 SHORTEST = 6  # Hiding "1" or "true" wherever it occurs would garble everything else.
 _known: set[str] = set()
 
 
 def is_secret_key(key: object) -> bool:
-    return bool(_SECRET_KEY.search(str(key)))
+    return bool(_PASSWORD_KEY.search(str(key)) or _SECRET_KEY.search(str(key)))
 
 
 def is_secret_variable(name: str) -> bool:
@@ -33,25 +38,26 @@ def remember(value: str) -> None:
 def redact(text: str) -> str:
     values = _known | {value for name, value in os.environ.items() if is_secret_variable(name)}
     for value in sorted(values, key=len, reverse=True):
-        if len(value) >= SHORTEST and not os.path.exists(value):
-            text = text.replace(value, HIDDEN)
-    return _IN_QUERY.sub(rf"\1{HIDDEN}", _IN_URL.sub(rf"\1{HIDDEN}", text))
+        if len(value) >= SHORTEST and value in text and not os.path.exists(value):
+            # A short one may be an ordinary word, and part of a longer name by chance.
+            pattern = re.escape(value) if len(value) >= 2 * SHORTEST else rf"(?<!\w){re.escape(value)}(?!\w)"
+            text = re.sub(pattern, HIDDEN, text)
+    return redact_addresses(text)
 
 
-def redact_tree(node: Any) -> Any:
-    """A copy of a config that is safe to store."""
+def redact_addresses(text: str) -> str:
+    """Hide what URLs and connection strings mark as secret."""
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
+def redact_tree(node: Any, clean: Callable[[str], str] = redact, key: object = "") -> Any:
+    """A copy of a config that is safe to store. A secret key hides everything under it."""
     if isinstance(node, dict):
-        return {
-            key: HIDDEN if is_secret_key(key) and _could_be_secret(value) else redact_tree(value)
-            for key, value in node.items()
-        }
+        return {name: redact_tree(value, clean, key if is_secret_key(key) else name) for name, value in node.items()}
     if isinstance(node, list):
-        return [redact_tree(item) for item in node]
+        return [redact_tree(item, clean, key) for item in node]
     if isinstance(node, str):
-        return HIDDEN if node in _known else redact(node)
-    return node
-
-
-def _could_be_secret(value: Any) -> bool:
-    is_placeholder = isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:\w+\}", value)
-    return isinstance(value, str | int) and not isinstance(value, bool) and not is_placeholder
+        return node if _PLACEHOLDER.fullmatch(node) else HIDDEN if is_secret_key(key) else clean(node)
+    return HIDDEN if type(node) in (int, float) and _PASSWORD_KEY.search(str(key)) else node

@@ -20,16 +20,27 @@ def duration(value: Any) -> timedelta:
     if isinstance(value, int | float) and value >= 0:
         return timedelta(seconds=value)
     if isinstance(value, dict) and set(value) <= {"weeks", "days", "hours", "minutes", "seconds"}:
-        return timedelta(**{unit: float(amount) for unit, amount in value.items()})
+        return timedelta(**{unit: float(amount or 0) for unit, amount in value.items()})
     if isinstance(value, str) and re.fullmatch(r"\d+(:\d+){2,3}", value.strip()):
         units = "seconds", "minutes", "hours", "days"
         return duration(dict(zip(units, reversed(value.split(":")), strict=False)))
     raise ValueError(f"{value!r} is no duration: give seconds, HH:MM:SS, DD:HH:MM:SS or {{hours: 12}}")
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Block(BaseModel):
+    """Refuses unknown keys. A key with nothing after it, or `null`, is as if it were absent."""
 
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_the_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+
+class Settings(Block):
     max_epochs: NonNegativeInt | None = None
     max_steps: NonNegativeInt | None = None
     max_time: timedelta | None = None
@@ -76,6 +87,6 @@ class Settings(BaseModel):
             self.limit_train_batches = self.limit_val_batches = self.limit_test_batches = int(self.fast_dev_run)
             self.max_epochs = self.check_val_every_n_epoch = self.log_every_n_steps = 1
             self.num_sanity_val_steps = 0
-        elif not {"max_epochs", "max_steps", "max_time"} & self.model_fields_set:
+        elif "max_epochs" not in self.model_fields_set and self.max_steps is None and self.max_time is None:
             self.max_epochs = DEFAULT_EPOCHS
         return self

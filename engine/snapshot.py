@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from engine import checkpoint
 from engine.errors import ConfigError
@@ -37,7 +38,7 @@ class Snapshot:
 
     def save(self, paths: list[Path], weights_only: bool) -> None:
         state = self._state
-        ranks = [] if weights_only else self._world.gather(_collect(self._own))
+        ranks = [] if weights_only else self._world.gather(_on_host(_collect(self._own)))
         if state.rank == 0:
             weights = state.eval_model.state_dict()
             if not _all_finite([*weights.values(), *state.model.parameters()]):
@@ -97,6 +98,11 @@ def _collect(parts: Mapping[str, Any]) -> dict[str, Any]:
     for name, values in states.items():
         checkpoint.require_loadable(values, name)
     return states
+
+
+def _on_host(states: dict[str, Any]) -> dict[str, Any]:
+    """Unpickling another rank's CUDA tensor would take memory on that rank's GPU."""
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, states)
 
 
 def _all_finite(values: Iterable[Any]) -> bool:

@@ -64,6 +64,7 @@ class State:
     # What handlers have asked for, until the Trainer acts on it.
     logged: Means = field(default_factory=Means)
     stop_request: tuple[str, bool] | None = None
+    mistake: ConfigError | None = None
     deferred: list[Callable[[State], Any]] = field(default_factory=list)
 
     def log(self, name: str, value: Any) -> None:
@@ -97,11 +98,13 @@ class State:
         self.deferred.append(action)
 
     def monitored(self, name: str, owner: str) -> float | None:
-        """The value of a metric if it is new at this CHECKPOINT. A name that nothing logs is an error."""
+        """The value of a metric if it is new at this CHECKPOINT.
+
+        A name that nothing logs is an error, raised once the checkpoint has been saved.
+        """
         if name not in self.metrics and self.epoch >= self.trainer.epochs_to_log_everything:
-            known = ", ".join(sorted(self.metrics))
-            raise ConfigError(f"{owner} monitors {name!r}, which nothing logs.{suggestion(name, self.metrics)}"
-                              f" The metrics are: {known}")  # fmt: skip
+            hint = f"{suggestion(name, self.metrics)} The metrics are: {', '.join(sorted(self.metrics))}"
+            self.mistake = ConfigError(f"{owner} monitors {name!r}, which nothing logs.{hint}")
         return self.fresh.get(name)
 
     def state_dict(self) -> dict[str, Any]:

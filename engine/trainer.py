@@ -161,6 +161,7 @@ class Trainer:
             total = Tally(state, self.world, phase)
             regions = {name: Tally(state, self.world, phase, name) for name in feeds if name}
             state.scores, state.eval_loader = total.scores, next(iter(feeds.values())).loader
+            self._generators.seed(Draw.EVAL)
             self._emit(Event.EVAL_START)
             self.world.copy_from_rank_zero(state.eval_model.buffers())
             for name, feed in feeds.items():
@@ -176,6 +177,7 @@ class Trainer:
                             tally.add(step, state.batch)
                         self._emit(Event.EVAL_BATCH_END)
                     if self.world.max(bool(state.stop_request and state.stop_request[1]))[0]:
+                        state.logged.pop()
                         self._agree()
                         return None
             results = {key: value for tally in (total, *regions.values()) for key, value in tally.results().items()}
@@ -243,6 +245,8 @@ class Trainer:
             self.events.call(state.deferred.pop(0), event, state)
         if state.fresh:
             state.fresh = {}
+        if state.mistake:
+            raise state.mistake
 
     def _agree(self) -> None:
         state, request = self.state, self.state.stop_request

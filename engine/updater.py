@@ -60,7 +60,9 @@ class _RunningStatistics:
 class Updater:
     def __init__(self, task: Task, optimizer: torch.optim.Optimizer, settings: Settings, world: World) -> None:
         self._task, self._model, self._optimizer, self._world = task, task.model, optimizer, world
-        self._parameters = list(task.parameters())
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("LBFGS evaluates each batch many times, which the Trainer doesn't. Use another optimizer.")
+        self._parameters = list(dict.fromkeys([*task.parameters(), *self._optimized()]))
         self._autocast = autocast(settings, world.device)
         self._scaler = torch.amp.GradScaler(world.device.type) if settings.precision == "16" else None
         self._clip, self._by_norm = settings.gradient_clip_val, settings.gradient_clip_algorithm == "norm"
@@ -72,6 +74,9 @@ class Updater:
         self._steps: list[Step] = []
         self._skipped_in_a_row = self._bad_losses_in_a_row = 0
         self.last_fault = ""
+
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
     @property
     def has_batch_norm(self) -> bool:
@@ -118,15 +123,14 @@ class Updater:
     def update(self) -> bool:
         """Clip and step, or leave everything as it was if any rank met inf or NaN. Return whether it stepped."""
         steps, self._steps = self._steps, []
-        norm = None
-        if self._clip or self._scaler:
-            norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        sound = not self._checks or self._is_finite(steps, norm)
+        parameters = self._optimized()
+        norms = _gradient_norms(parameters) if self._clip or self._checks else []
+        sound = not self._checks or self._is_finite([*(step.loss for step in steps), *norms])
         if sound:
-            if self._clip and self._by_norm and norm is not None:
-                nn.utils.clip_grads_with_norm_(self._parameters, self._clip, norm)
+            if self._clip and self._by_norm and norms:
+                nn.utils.clip_grads_with_norm_(parameters, self._clip, torch.stack(norms).norm())
             elif self._clip:
-                nn.utils.clip_grad_value_(self._parameters, self._clip)
+                nn.utils.clip_grad_value_(parameters, self._clip)
             self._optimizer.step()
             self._skipped_in_a_row = self._bad_losses_in_a_row = 0
         else:
@@ -135,15 +139,12 @@ class Updater:
             self._scaler.update()
         return sound
 
-    def _is_finite(self, steps: list[Step], norm: Tensor | None) -> bool:
-        total = steps[0].loss
-        for step in steps[1:]:
-            total = total + step.loss
-        if norm is not None:
-            total = total + norm
+    def _is_finite(self, values: list[Tensor]) -> bool:
         if self._statistics:
-            total = total + self._statistics.largest()
-        return not self._world.max(not math.isfinite(total.item()))[0]
+            values.append(self._statistics.largest())
+        if not values[0].is_cpu:  # One sync, not one for each.
+            values = [torch.stack([value.detach().float().view(()) for value in values]).sum()]
+        return not self._world.max(not math.isfinite(sum(map(Tensor.item, values))))[0]
 
     def _skip(self, steps: list[Step]) -> None:
         if self._statistics:
@@ -175,6 +176,12 @@ class Updater:
         if self._scaler and saved["scaler"]:
             self._scaler.load_state_dict(saved["scaler"])
         self._skipped_in_a_row, self._bad_losses_in_a_row = saved["skips"]
+
+
+def _gradient_norms(parameters: list[Tensor]) -> list[Tensor]:
+    gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    return list(torch._foreach_norm(dense)) if dense else []
 
 
 def diverged(culprit: str) -> DivergedError:

@@ -96,7 +96,8 @@ class Datasets:
 
         def loader(dataset: Any, options: Loading, training: bool = False) -> DataLoader[Any]:
             # On the CPU, every core is better spent on the network: reading is a hundredth of a step.
-            workers = 0 if device.type == "cpu" else min(machine.cores() - 1, 8)
+            # A stream would be read whole by each worker, unless it is written for several.
+            workers = 0 if device.type == "cpu" or isinstance(dataset, IterableDataset) else min(machine.cores() - 1, 8)
             if options.num_workers is not None:
                 workers = min(options.num_workers, machine.cores())
                 if workers < options.num_workers:

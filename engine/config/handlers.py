@@ -16,7 +16,7 @@ from engine.state import State
 
 def load_handlers(path: str | Path) -> list[Any]:
     """The `callbacks` of a YAML file, whatever else it holds."""
-    blocks = loading.read_tree(Path(path))[0].get("callbacks")
+    blocks = loading.read_trees(Path(path)).resolved.get("callbacks")
     if not isinstance(blocks, list) or not all(isinstance(block, dict) and "_target_" in block for block in blocks):
         raise ConfigError(f"{path} needs a `callbacks` list, with a `_target_` in each item.")
     targets.check(blocks, "callbacks")

@@ -1,6 +1,5 @@
 """Overrides and `${...}`."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -92,10 +91,9 @@ def _refuse_explosion(tree: dict[str, Any]) -> None:
         raise ConfigError(f"The config's interpolations expand to over {yaml_file.MAX_VALUES} values.")
 
 
-def resolve(tree: dict[str, Any]) -> dict[str, Any]:
+def resolve(tree: dict[str, Any], now: datetime) -> dict[str, Any]:
     _refuse_explosion(tree)
-    started = datetime.now()
-    OmegaConf.register_resolver("now", lambda form: started.strftime(form), replace=True)
+    OmegaConf.register_resolver("now", lambda form: now.strftime(form), replace=True)
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -104,12 +102,3 @@ def resolve(tree: dict[str, Any]) -> dict[str, Any]:
         hint = suggestion(missing[1], (".".join(path) for path, _ in walk(tree))) if missing else ""
         raise ConfigError(f"{error.full_key or 'The config'}: {problem}.{hint}") from None
     return resolved
-
-
-def environment_used(tree: dict[str, Any]) -> dict[str, str]:
-    names = {name for _, value in walk(tree) for name in re.findall(r"oc\.env:\s*['\"]?(\w+)", _text(value))}
-    return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)}
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else ""

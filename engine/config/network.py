@@ -103,7 +103,7 @@ def recipe(block: dict[str, Any], model: nn.Module) -> dict[str, Any]:
             "aux_logits": model.aux_logits,
             "init_weights": False,
         }
-    return secrets.redact_tree(without_downloads(block))
+    return secrets.redact_tree(without_downloads(block), secrets.redact_addresses)
 
 
 def trusted(block: dict[str, Any], source: Path) -> dict[str, Any]:

@@ -14,6 +14,14 @@ from engine.config.schema import Config
 from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
+_KEPT = "optimizer", "hyperparameters.encoder_lr", "hyperparameters.no_decay_on_norms_and_biases"
+_INEXACT = (
+    "callbacks",
+    "train_dataset.gpu_augmentation_list",
+    "trainer.gradient_clip_val",
+    "hyperparameters.warmup_epochs",
+    "hyperparameters.freeze_encoder",
+)
 
 
 @contextmanager
@@ -49,17 +57,11 @@ def check_same_config(before: dict[str, Any], now: dict[str, Any]) -> None:
         return
     if changes := _changes(before, now, "task", "model", "loss", "loss_params"):
         raise ConfigError(f"Can't resume, because {changes}. To train on from these weights, use init_from.")
-    if changes := _changes(before, now, "optimizer", "scheduler_list"):
-        log.warning(
-            "The checkpoint's optimizer and rates are kept, although %s. To change them, use init_from.", changes
-        )
-    keys = (
-        "callbacks",
-        "train_dataset.gpu_augmentation_list",
-        "trainer.gradient_clip_val",
-        "hyperparameters.warmup_epochs",
-    )
-    if changes := _changes(before, now, *keys):
+    if changes := _changes(before, now, *_KEPT, "scheduler_list"):
+        log.warning("The checkpoint's rates are kept, and only lengths change, though %s. See init_from.", changes)
+    if changes := _changes(before, now, "val_dataset", "hyperparameters.validation_split"):
+        log.warning("New scores will compete with the old best one, though %s.", changes)
+    if changes := _changes(before, now, *_INEXACT):
         log.warning("The resumed run is not exact: %s.", changes)
 
 

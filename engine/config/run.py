@@ -14,7 +14,7 @@ from engine.config.data import Datasets
 from engine.config.handlers import build_handlers
 from engine.config.schema import Config
 from engine.config.tasks import build_task
-from engine.errors import ConfigError
+from engine.errors import ConfigError, suggestion
 from engine.events import Event, on
 from engine.randomness import seed_host
 from engine.state import State
@@ -40,7 +40,7 @@ class Run:
     def train(self, resume: bool = False) -> State:
         """Fit, and then test with the best checkpoint."""
         config = self.config
-        trainer = self._trainer(self.handlers, config.output_dir)
+        trainer = self._trainer([self._follow_freezing, *self.handlers], config.output_dir)
         # `${now:...}` may have read differently on each rank.
         config.output_dir = trainer.output_dir = trainer.world.gather(config.output_dir)[0]
         folders = list(dict.fromkeys(saver.folder(config.output_dir) for saver in self.savers))
@@ -57,7 +57,7 @@ class Run:
             self._build(start, trainer)
             state = self._fit(trainer, start)
             if self.test_loaders and not state.interrupted:
-                best = self.savers[0].best_model_path if self.savers else None
+                best = trainer.world.gather(self.savers[0].best_model_path if self.savers else None)[0]
                 log.info("Testing with %s.", best or "the last weights")
                 trainer.test(self.task, self.test_loaders, weights=best)
         return state
@@ -67,10 +67,19 @@ class Run:
         config = self.config
         writers = callbacks.Logger, callbacks.ModelCheckpoint, callbacks.Summary, callbacks.Progress
         handlers = [*(handler for handler in self.handlers if not isinstance(handler, writers)), _stop_at_once]
+        scored: list[str] = []
+        handlers.append(on(Event.EVAL_END, phase="sanity")(lambda state: scored.extend(state.metrics)))
         with tempfile.TemporaryDirectory() as scratch:
             trainer = self._trainer(handlers, Path(scratch), compile=False, num_sanity_val_steps=1)
             self._build(None, trainer, read_everything=True)
             state = self._fit(trainer, None)
+        if not state.loss.isfinite():
+            raise ConfigError(f"The first batch gave a loss of {state.loss.item()}.")
+        known = [name.replace("/sanity", "/val") for name in scored]
+        for part in (*self.handlers, *config.scheduler_list):
+            monitor = str(getattr(part, "monitor", ""))
+            if known and "/val" in monitor and monitor not in known:
+                log.warning("%r is monitored, so a handler must log it.%s", monitor, suggestion(monitor, known))
         length = f"{state.total_steps} steps" if state.total_steps else "no set number of steps"
         print(f"task: {type(self.task).__name__}, on {state.device}, in precision {config.trainer.precision}")
         print(f"model: {config.model['_target_']}, {sum(p.numel() for p in state.model.parameters()):,} parameters")
@@ -80,6 +89,13 @@ class Run:
         taken = checkpoint.find_all(saver.folder(config.output_dir) for saver in self.savers)
         print(f"output_dir: {config.output_dir}" + (", which holds checkpoints: use --resume" if taken else ""))
         print(f"The config is sound. One batch ran, with a loss of {state.loss.item():.4g}.")
+
+    @on(Event.FIT_START)
+    def _follow_freezing(self, state: State) -> None:
+        """A checkpoint restores what was frozen, but the user may be resuming in order to change that."""
+        frozen = self.config.hyperparameters.freeze_encoder
+        if state.resumed_from and frozen != self._was_frozen:
+            models.set_encoder_trainable(state.model, not frozen)
 
     def _trainer(self, handlers: list[Any], output_dir: Path, **changes: Any) -> Trainer:
         config = self.config
@@ -108,6 +124,7 @@ class Run:
                 models.load_matching_weights(self.task.model, weights)
             if card and card["task"] != "frame_field" and card["class_names"] != self.data.class_names:
                 network.renew_head(self.task.model)
+        self._was_frozen = saved.get("config", {}).get("hyperparameters", {}).get("freeze_encoder", False)
         if config.hyperparameters.freeze_encoder:
             with targets.blaming("hyperparameters.freeze_encoder"):
                 models.set_encoder_trainable(self.task.model, False)
@@ -115,6 +132,7 @@ class Run:
 
     def _fit(self, trainer: Trainer, start: Path | None) -> State:
         config = self.config
+        self.task.to(trainer.world.device)  # Some optimizers make their state at once.
         return trainer.fit(
             self.task,
             self.train_loader,

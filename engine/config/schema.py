@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from engine.errors import ConfigError, suggestion
-from engine.settings import Settings
+from engine.settings import Block, Settings
 
 
 def _has_target(block: dict[Any, Any]) -> dict[Any, Any]:
@@ -32,16 +32,13 @@ Target = Annotated[dict[Any, Any], AfterValidator(_has_target)]
 Targets = Annotated[list[Target], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)]
 
 
-class Block(BaseModel):
-    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
+def _as_path(value: Any) -> Path:
+    if not isinstance(value, str | int | Path):
+        raise ValueError(f"it should be a path, not {value!r}. Put it in quotes if it is one")
+    return Path(str(value)).expanduser()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_default(cls, values: Any) -> Any:
-        """`callbacks:` with nothing under it, or `val_dataset=null`, is as if the key were absent."""
-        if not isinstance(values, dict):
-            return values
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+UserPath = Annotated[Path, BeforeValidator(_as_path)]
 
 
 class Loading(Block):
@@ -79,7 +76,7 @@ class Hyperparameters(Block):
     no_decay_on_norms_and_biases: bool = False
     freeze_encoder: bool = False
     validation_split: Annotated[float, Field(gt=0, lt=1)] | None = None
-    resume_from_checkpoint: Path | None = None
+    resume_from_checkpoint: UserPath | None = None
 
 
 class ScheduleBlock(Block):
@@ -124,7 +121,8 @@ class TrainerBlock(Settings):
     enable_progress_bar: bool = True
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Settings.model_fields}
+        values = {name: getattr(self, name) for name in Settings.model_fields}
+        return values | {"max_epochs": -1 if self.max_epochs is None else self.max_epochs}
 
 
 def _as_regions(value: Any) -> Any:
@@ -133,11 +131,11 @@ def _as_regions(value: Any) -> Any:
 
 
 class Config(Block):
-    output_dir: Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+    output_dir: UserPath
     seed: int = 0
-    task: Any = None
+    task: Annotated[Any, AfterValidator(lambda task: _has_target(task) if isinstance(task, dict) else task)] = None
     model: Target
-    init_from: Path | None = None
+    init_from: UserPath | None = None
     train_dataset: Data
     val_dataset: Data | None = None
     test_dataset: Annotated[dict[str, Data], BeforeValidator(_as_regions)] = {}  # By region; one alone has no name.

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from engine.config import yaml_file
 from engine.errors import ConfigError, suggestion
 
 RESERVED = "_target_", "_args_", "_partial_"
@@ -94,6 +96,7 @@ def prepare(block: Mapping[str, Any], where: str, **defaults: Any) -> "partial[A
     target = locate(block["_target_"], where)
     known = parameters_of(target)
     given = {key: build(value, f"{where}.{key}") for key, value in block.items() if key not in RESERVED}
+    given = {key: _as_declared(value, known.get(key), f"{where}.{key}") for key, value in given.items()}
     if block["_target_"].startswith("kornia.") or "betas" in given:  # These insist on tuples.
         given = {key: _tuples(value) for key, value in given.items()}
     arguments = {key: value for key, value in defaults.items() if key in known} | given
@@ -126,6 +129,21 @@ def blaming(where: str) -> Iterator[None]:
         last = traceback.extract_tb(error.__traceback__)[-1]
         origin = "" if plain or last.filename == __file__ else f" ({Path(last.filename).name}, line {last.lineno})"
         raise ConfigError(f"{where}: {'' if plain else type(error).__name__ + ': '}{error}{origin}") from error
+
+
+def _as_declared(value: Any, parameter: inspect.Parameter | None, where: str) -> Any:
+    """Text where only a number or a boolean will do, as quotes and `${oc.env:...}` give, is read as one."""
+    if parameter is None or not isinstance(value, str) or value == parameter.default:
+        return value
+    declared = set(re.findall(r"\w+", str(parameter.annotation))) - {"class", "typing", "Optional", "Union", "None"}
+    if not declared or not declared <= {"int", "float", "bool"}:
+        return value
+    parsed = yaml_file.parse(value, where)
+    if not isinstance(parsed, int | float):
+        raise ConfigError(
+            f"{where}: it should be {'true or false' if declared == {'bool'} else 'a number'}, not {value!r}."
+        )
+    return parsed
 
 
 def _tuples(value: Any) -> Any:

@@ -82,6 +82,10 @@ def parse(text: bytes | str, source: str) -> Any:
 
 def _hint(error: yaml.MarkedYAMLError) -> str:
     problem, context = error.problem or "", error.context or ""
+    text = (error.problem_mark and error.problem_mark.buffer) or ""
+    if "\xa0" in text:
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        return f" Line {line} has a non-breaking space, which YAML doesn't take for a space."
     if "'\\t'" in problem:
         return " YAML takes spaces, not tabs."
     if "double-quoted" in context and "escape" in problem:

@@ -24,6 +24,8 @@ class ClassScores(Scores):
         self, metrics: "dict[str, Metric]", device: torch.device, names: Sequence[str], binary: bool, maps: bool
     ) -> None:
         super().__init__(metrics, device)
+        self.unscored: list[int] = []  # Classes whose pixels are all ignored.
+        self.needs_foreground = False
         self._names, self._binary, self._maps = list(names), binary, maps
         # One more cell takes what is ignored, because selecting pixels would make the host wait for the device.
         self._counts = torch.zeros(len(names) ** 2 + 1, dtype=torch.int64, device=device)
@@ -50,6 +52,9 @@ class ClassScores(Scores):
             "recall": hits / true.clamp_min(1),
             "f1": 2 * hits / (true + predicted).clamp_min(1),
         }
+        if self.needs_foreground and counts[-1] and not true[1]:
+            raise ValueError("The masks hold only 0 and 255, and 255 means ignore. Give the foreground the value 1.")
+        iou[self.unscored] = torch.nan
         occurs = ~iou.isnan()
         scored = occurs & (torch.arange(len(iou)) == 1) if self._binary else occurs
         values = {"iou": iou[scored].mean()} if self._maps else {}

@@ -38,6 +38,7 @@ class SegmentationTask(ImageTask):
         loss = loss if loss is not None else self.default_loss(model, len(class_names))
         super().__init__(model, loss, metrics, class_names=class_names, **options)
         self.binary = len(class_names) == 2 and class_names[0] == "background"
+        self._foreign_masks = self.preprocessing is None  # Our own datasets tell 0/255 masks from ignored pixels.
         self._multiple, self._activation = size_multiple(model), final_activation(model)
         if self._activation:
             self.loss.check_activation(self._activation)
@@ -77,7 +78,10 @@ class SegmentationTask(ImageTask):
 
     def new_scores(self, phase: str, device: torch.device) -> ClassScores:
         # The user's own metrics need the valid pixels picked out, which is too slow for every training step.
-        return ClassScores({} if phase == "train" else self.metrics, device, self.class_names, self.binary, maps=True)
+        scores = ClassScores({} if phase == "train" else self.metrics, device, self.class_names, self.binary, maps=True)
+        scores.unscored = [index for index in self._also_ignored if 0 <= index < len(self.class_names)]
+        scores.needs_foreground = self.binary and self._foreign_masks and phase == "train"
+        return scores
 
     def score(self, scores: Scores, outputs: dict[str, Tensor], batch: dict[str, Any]) -> None:
         probabilities = self.class_probabilities(outputs)

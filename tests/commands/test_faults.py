@@ -126,12 +126,13 @@ def test_two_ranks_that_are_signalled_killed_and_restarted_match_two_unbroken_no
     assert_same("whole", "run")
 
 
-def test_an_exception_in_one_rank_ends_them_all(config):
+def test_an_exception_in_one_rank_ends_them_all(config, summary):
     Path("at-1").write_text("raise")
     status, error = finish(start(sys.executable, *TRAIN, "trainer.devices=2"))
     assert status == 1
     assert "the last rank broke" in error
     assert "the handler fault on GRADIENTS_READY" in error
+    assert summary()["stop_reason"] == "RuntimeError: the last rank broke"
 
 
 def test_running_out_of_memory_says_what_to_lower(config, train, capsys):

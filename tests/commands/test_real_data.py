@@ -10,8 +10,13 @@ SEGFORMER = {
     "_target_": "transformers.SegformerForSemanticSegmentation",
     "config": {
         "_target_": "transformers.SegformerConfig",
-        **{"num_channels": 13, "num_labels": 5, "depths": [1] * 4, "decoder_hidden_size": 8},
-        **{"hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "sr_ratios": [1] * 4},
+        "num_channels": 13,
+        "num_labels": 5,
+        "depths": [1] * 4,
+        "decoder_hidden_size": 8,
+        "hidden_sizes": [8] * 4,
+        "num_attention_heads": [1] * 4,
+        "sr_ratios": [1] * 4,
     },
 }
 

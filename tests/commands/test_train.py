@@ -93,6 +93,7 @@ def test_the_three_forms_of_a_loss(train, summary, override, terms):
         ("optimizer={_target_: torch.optim.SGD, lr: -1}", "optimizer .*Invalid learning rate"),
         ("scheduler_list=[{scheduler: {_target_: torch.optim.lr_scheduler.StepLR}}]", "step_size"),
         ("callbacks=[{_target_: my_missing.Handler}]", "callbacks.0._target_: .*No module my_missing"),
+        ("callbacks=[{_target_: callbacks.ModelCheckpoint, every_n_epochs: two}]", "every_n_epochs: .*a number"),
         ("init_from=nothing.ckpt", "nothing.ckpt"),
         ("task=segmentaton", "Did you mean 'segmentation'"),
     ],
@@ -118,6 +119,16 @@ def test_resuming_is_asked_for_and_refuses_another_model_loss_or_dataset(train, 
     assert train("--resume") == 0
     assert "length in steps was 2 and is 4" in capsys.readouterr().err
     assert summary()["step"] == 4
+
+
+def test_resuming_can_release_a_frozen_encoder(train):
+    def stem():
+        return next(iter(weights("run/checkpoints/last.ckpt").values()))
+
+    assert train("hyperparameters.freeze_encoder=true", "trainer.max_epochs=1", "train_dataset.crop_size='32'") == 0
+    frozen = stem()
+    assert train("--resume") == 0
+    assert not stem().equal(frozen)
 
 
 def test_fine_tuning_keeps_weights_and_statistics_and_replaces_the_head_for_other_classes(train, config, town):

@@ -9,8 +9,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import AUROC
 
 from engine import Event, Schedule, Task, Trainer, on, world
+from engine.tasks import SegmentationTask
 
 
 class WithSpare(nn.Linear):
@@ -33,13 +35,12 @@ def fit(samples, batch_size, handlers=(), schedules=(), **settings):
 
 
 def confusion(tiles):
-    from engine.tasks import SegmentationTask
-
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(tiles, 2, 6, 6), torch.randint(3, (tiles, 6, 6)))
+    task = SegmentationTask(nn.Conv2d(2, 3, 1), None, [AUROC("multiclass", num_classes=3)], class_names="abc")
     trainer = Trainer(accelerator="cpu")
-    scores = trainer.validate(SegmentationTask(nn.Conv2d(2, 3, 1), class_names="abc"), DataLoader(data, 1))
-    return trainer.state.scores.confusion.tolist(), scores["loss/val"]
+    scores = trainer.validate(task, DataLoader(data, 1))
+    return trainer.state.scores.confusion.tolist(), scores["loss/val"] + scores["auroc/val"]
 
 
 def jobs(ranks):

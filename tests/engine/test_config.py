@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 import yaml
 
+from engine import Settings, secrets
 from engine.config import load_config
 from engine.errors import ConfigError
 
@@ -66,6 +67,7 @@ DOUBLING = "a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(
         ("seed: ${sed}", "seed: .*'sed' not found.*Did you mean 'seed'"),
         ("seed: ${oc.env:NOT_SET_ANYWHERE}", "seed: .*NOT_SET_ANYWHERE"),
         ("a: ${b}\nb: ${a}", "in a circle"),
+        ("seed:\xa01\ntask: x", "Line 3 has a non-breaking space"),
         ("trainer:\n\tmax_epochs: 1", "line 4: .*spaces, not tabs"),
         ('output_dir: "C:\\Users\\me"', "line 3: .*Windows path"),
         ("seed: !!python/object/apply:os.getcwd []", "line 3"),
@@ -106,3 +108,24 @@ logger:
     }
     (tmp_path / "again.yaml").write_text(yaml.safe_dump(config.stored))
     assert load_config(tmp_path / "again.yaml").stored == config.stored
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["PG:password=s3 host=db", "host=db password = 's3 s3'", "postgresql://bob:s3/s3@db", "https://s3@localhost"],
+)
+def test_connection_strings_lose_their_secret(text):
+    assert "s3" not in secrets.redact(text)
+
+
+def test_harmless_values_are_stored_as_they_are(load, monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", "resnet")
+    monkeypatch.setenv("EXPERIMENT", "resnet")
+    block = {"_target_": "a.B", "name": "tu_resnet", "class_token": 1, "url": "abfss://box@account/a"}
+    stored = load(yaml.safe_dump({"loss": block}) + "output_dir: runs/${oc.env:EXPERIMENT}").stored
+    assert (stored["loss"], stored["output_dir"]) == (block, "runs/${oc.env:EXPERIMENT}")
+
+
+@pytest.mark.parametrize(("text", "epochs"), [("max_epochs: ", 10), ("max_steps: -1", 10), ("max_epochs: -1", None)])
+def test_only_minus_one_epochs_is_endless(load, text, epochs):
+    assert Settings(**load(f"trainer:\n  {text}").trainer.settings()).max_epochs == epochs

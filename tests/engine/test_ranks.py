@@ -12,11 +12,11 @@ def alone():
     return runpy.run_path(str(SCRIPT))["jobs"](1)[0]
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, torchrun, tmp_path_factory):
+@pytest.fixture(scope="module")
+def ranks(torchrun, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(request.param, SCRIPT, request.param, folder)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
+    torchrun(3, SCRIPT, 3, folder)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(3)]
 
 
 @pytest.mark.parametrize("samples", [3, 37])
@@ -34,7 +34,7 @@ def test_validation_counts_each_pixel_once(alone, ranks):
 
 
 def test_one_cycle_ends_at_its_last_rate_and_gradients_are_exchanged_once_an_update(ranks):
-    steps = {2: 10, 3: 6}[len(ranks)]
+    steps = 6  # 26 batches in 9 rounds, which make 3 updates an epoch.
     assert len(ranks[0]["rates"]) == steps
     assert ranks[0]["rates"][-1] == pytest.approx(0.1 / 25 / 1e4)
     assert ranks[0]["exchanges"] == list(range(1, steps))

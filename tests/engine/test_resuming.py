@@ -10,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
 from callbacks import CSVLogger, EarlyStopping, ModelCheckpoint, Summary, TensorBoardLogger
@@ -44,7 +44,7 @@ class Tally(Handler):
         self.total = saved["total"]
 
 
-def run(folder, stop_at=None, die_at=None, workers=0, batch_size=4, **settings):
+def run(folder, extra=(), stop_at=None, die_at=None, workers=0, batch_size=4, **settings):
     @on(Event.OPTIMIZER_STEP)
     def end(state):
         if state.step == stop_at:
@@ -55,7 +55,7 @@ def run(folder, stop_at=None, die_at=None, workers=0, batch_size=4, **settings):
     torch.manual_seed(0)
     task = Task(nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)), nn.MSELoss())
     stopper = EarlyStopping(patience=9)
-    handlers = [ModelCheckpoint(), end, Tally(), stopper, CSVLogger(), TensorBoardLogger(), Summary()]
+    handlers = [*extra, ModelCheckpoint(), end, Tally(), stopper, CSVLogger(), TensorBoardLogger(), Summary()]
     settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "log_every_n_steps": 2, "accelerator": "cpu"} | settings
     return Trainer(handlers, output_dir=folder, **settings).fit(
         task,
@@ -99,6 +99,31 @@ def test_a_crash_and_other_workers_change_nothing(tmp_path):
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     steps = [row["step"] for row in csv.DictReader((tmp_path / "broken/metrics.csv").read_text().splitlines())]
     assert steps == ["2", "3", "4", "6", "8", "9"]
+
+
+def test_a_signal_during_validation_changes_nothing(tmp_path):
+    @on(Event.EVAL_BATCH_END)
+    def logs(state):
+        state.log("batch", state.eval_batch_index)
+
+    signal = on(Event.EVAL_BATCH_END)(lambda state: state.epoch == 1 and state.stop("signal", interrupt=True))
+    run(tmp_path / "whole", [logs])
+    assert run(tmp_path / "broken", [logs, signal]).validation_due
+    run(tmp_path / "broken", [logs])
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+
+
+def test_extending_a_finished_cosine_goes_on_along_the_longer_one(line, tmp_path):
+    def fit(epochs, **options):
+        cosine = Schedule(partial(CosineAnnealingLR, T_max=epochs))
+        trainer = Trainer([ModelCheckpoint(), watch], output_dir=tmp_path, max_epochs=epochs)
+        trainer.fit(*line(), schedules=[cosine], **options)
+
+    rates = []
+    watch = on(Event.TRAIN_EPOCH_START)(lambda state: rates.append(state.optimizer.param_groups[0]["lr"]))
+    fit(2)
+    fit(4, resume_from=tmp_path / "checkpoints/last.ckpt")
+    assert rates == pytest.approx([1e-3, 5e-4, 5e-4, 5e-4 * (1 - 0.5**0.5)])
 
 
 def test_resuming_replays_nothing_and_a_finished_run_trains_nothing(tmp_path):

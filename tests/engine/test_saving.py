@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from callbacks import CSVLogger, EarlyStopping, ModelCheckpoint, Summary
+from callbacks.monitor import sign_of
 from engine import Event, Trainer, checkpoint, on
 
 
@@ -70,7 +71,9 @@ def test_early_stopping_is_saved_whatever_the_order_and_stays_stopped(line, tmp_
 def test_a_misspelt_monitor_loses_no_training(line, tmp_path):
     task, loader = line()
     with pytest.raises(ValueError, match="Did you mean 'loss/val'"):
-        Trainer([ModelCheckpoint(monitor="loss/vall")], output_dir=tmp_path).fit(task, loader, loader)
+        Trainer([EarlyStopping("loss/vall"), ModelCheckpoint(monitor="loss/vall")], output_dir=tmp_path).fit(
+            task, loader, loader
+        )
     assert saved_epochs(tmp_path) == {"last.ckpt": 1}
 
 
@@ -84,3 +87,15 @@ def test_metric_names_stay_text_and_test_scores_join_the_last_row(line, tmp_path
     assert (row["'=1+1,\n"], float(row["loss/test"]), row["step"]) == ("nan", loss, "4")
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["=1+1,\n"], summary["loss/test"], summary["status"]) == (None, loss, "finished")
+
+
+def test_two_savers_in_one_folder_keep_their_own_files(line, tmp_path):
+    savers = [ModelCheckpoint(monitor="score", mode=mode, save_top_k=2, filename="{epoch}") for mode in ("max", "min")]
+    Trainer([*savers, scores(1, 2, 3, 4)], output_dir=tmp_path, max_epochs=4).fit(*line())
+    kept = {"epoch=3.ckpt": 3, "epoch=4.ckpt": 4, "epoch=1-2.ckpt": 1, "epoch=2-2.ckpt": 2}
+    assert saved_epochs(tmp_path) == kept | {"best.ckpt": 4, "best-2.ckpt": 1, "last.ckpt": 4}
+
+
+def test_a_metrics_name_says_which_way_is_better():
+    names = "ap_50/val", "iou_forest_loss/val", "metrics/val_iou", "dice_loss", "val_loss", "losses/val_dice"
+    assert [sign_of(name, "auto") for name in names] == [1, 1, 1, -1, -1, -1]

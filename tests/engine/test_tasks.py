@@ -73,3 +73,14 @@ def test_classification_averages_over_classes():
     assert [scores[f"{name}/test"] for name in ("accuracy", "precision", "recall")] == pytest.approx(
         [5 / 6, 0.6, 2 / 3]
     )
+
+
+def test_an_ignored_class_is_no_part_of_the_mean():
+    logits, mask = torch.eye(3)[[1, 1, 0, 2]].T.view(1, 3, 1, 4), torch.tensor([[[1, 1, 1, 2]]])
+    assert segment(logits, mask, "abc", loss=nn.CrossEntropyLoss(ignore_index=0))["iou/val"] == pytest.approx(5 / 6)
+
+
+def test_masks_of_0_and_255_are_not_silently_erased():
+    batch = torch.randn(2, 1, 4, 4), 255 * torch.eye(4).expand(2, 4, 4)
+    with pytest.raises(ValueError, match="only 0 and 255"):
+        Trainer(max_epochs=1).fit(SegmentationTask(nn.Conv2d(1, 1, 1)), [batch])

@@ -194,3 +194,9 @@ def test_each_epoch_has_its_own_order_and_a_users_sampler_is_kept(line):
     assert orders(0, shuffle=True) == [first, second] != orders(1, shuffle=True)
     only_one = orders(0, sampler=WeightedRandomSampler([1] + [0] * 7, 8))[0]
     assert only_one == only_one[:1] * 8
+
+
+def test_a_nan_gradient_with_a_finite_loss_is_skipped(line):
+    spoil = on(Event.TRAIN_BATCH_END)(lambda state: state.batch_index == 1 and state.model.bias.grad.fill_(math.nan))
+    state = fit_with_sgd(*line(), [spoil], max_epochs=1, accelerator="cpu")
+    assert (state.step, state.skipped_steps, weights(state.model).isfinite().all()) == (3, 1, True)
