@@ -55,7 +55,7 @@ JOBS = {
         "Seven loss terms, 8×256×256", lambda: median_seconds(workload("losses").frame_field_loss(), 11), ("loss",)
     ),
     "data": Job(
-        "48 frame-field samples", lambda: median_seconds(workload("data").frame_field_samples(), 5), ("data",), "1"
+        "48 frame-field samples", lambda: median_seconds(workload("data").frame_field_samples(), 21), ("data",), "1"
     ),
     "step": Job("A training step, 8×256×256", lambda: workload("training").step_seconds(DATA), ("step",)),
     "predict": Job(

@@ -1,10 +1,11 @@
 """Batches of any shape: tensors nested in dicts, lists and tuples."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -22,3 +23,28 @@ def sample_count(batch: Any) -> int:
     else:
         return 1
     return len(first) if isinstance(first, tuple | list) else sample_count(first)
+
+
+def collate_as_they_come(samples: Iterator[Any], count: int) -> Any:
+    """As `default_collate`, but a dict's tensors join the batch while they are still in the processor's cache."""
+    sample = next(samples)
+    if type(sample) is not dict or not all(_is_plain(value) for value in sample.values()):
+        return default_collate([sample, *samples])
+    batch = {key: value.new_empty((count, *value.shape)) for key, value in sample.items()}
+    for index in range(count):
+        sample = next(samples) if index else sample
+        for key, stack in batch.items():
+            value = torch.as_tensor(sample[key])
+            if value.shape != stack.shape[1:]:
+                sizes = f"{tuple(stack.shape[1:])} and {tuple(value.shape)}"
+                raise ValueError(f"The samples of a batch must be of one size, but their {key!r} has {sizes}.")
+            if value.dtype != stack.dtype:
+                stack = batch[key] = stack.to(torch.promote_types(stack.dtype, value.dtype))
+            stack.numpy()[index] = value.numpy()  # A plain memcpy, which beats torch's kernel.
+        sample = value = None  # type: ignore[assignment]  # The next sample takes over this one's memory.
+    return batch
+
+
+def _is_plain(value: Any) -> bool:
+    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
+    return is_dense and value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16

@@ -4,13 +4,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate, get_worker_info
 
+from engine.batches import collate_as_they_come
 from engine.randomness import private_draws, seed_host
 
 Key = tuple[Any, int]  # A dataset's index, and the seed of that sample.
@@ -25,13 +25,19 @@ class _Seeded(Dataset[Any]):
         self.draws = type(dataset) not in (TensorDataset, list, tuple)
 
     def __getitem__(self, keys: list[Key]) -> Any:
-        with private_draws() if self.draws and get_worker_info() is None else nullcontext():
-            samples = []
-            for index, seed in keys:
-                if self.draws:
-                    seed_host(seed)
-                samples.append(self.dataset[index])
-            return self.collate(samples)
+        if not self.draws:
+            return self.collate([self.dataset[index] for index, _ in keys])
+        samples = (self._read(*key) for key in keys)
+        if get_worker_info() is not None:  # There, default_collate writes straight to shared memory.
+            return self.collate(list(samples))
+        with private_draws():
+            if self.collate is default_collate:
+                return collate_as_they_come(samples, len(keys))
+            return self.collate(list(samples))
+
+    def _read(self, index: Any, seed: int) -> Any:
+        seed_host(seed)
+        return self.dataset[index]
 
     def __getattr__(self, name: str) -> Any:
         # A user's worker_init_fn reaches its dataset through this wrapper.

@@ -102,7 +102,9 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
             tile = None if self.samples_per_epoch else self._sites[index]
             site, window, mask, image = self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
             arrays = {"image": image}
-        arrays |= {"mask": mask.astype(np.int64), "valid": mask != IGNORE, **self._make_targets(site, window)}
+        # Beside frame-field targets no loss reads the mask, and as int64 it would be a fifth of the sample.
+        classes = mask if self._targets >= FRAME_FIELD else mask.astype(np.int64)
+        arrays |= {"mask": classes, "valid": mask != IGNORE, **self._make_targets(site, window)}
         sample: dict[str, Any] = {key: torch.from_numpy(array) for key, array in arrays.items()}
         if OBJECTS in self._targets:
             sample[OBJECTS] = take_objects(site.labels, window, self.classes, arrays["image"], mask)

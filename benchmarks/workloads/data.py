@@ -1,12 +1,16 @@
 """Frame-field samples, from the files to a normalised batch."""
 
 from collections.abc import Callable
+from itertools import count
 
 import torch
 from kornia import augmentation
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader
 
 from benchmarks.workloads import DATA
+from engine import Settings
+from engine.feed import Feed
+from engine.world import World
 from imagery import BatchAugmentation, FrameFieldSegmentationDataset, Normalize, SceneDataset
 from imagery.site_dataset import SiteDataset
 
@@ -34,11 +38,14 @@ def _batches(dataset: SiteDataset) -> Callable[[], object]:
     ]
     augment, normalize = BatchAugmentation(operations, preprocessing, inplace=True), Normalize(preprocessing)
 
+    # Read as the Trainer reads, with a seed for each sample.
+    feed, epochs = Feed(DataLoader(dataset, BATCH), World(Settings()), 0, None, training=True), count()
+
     def work() -> dict[str, torch.Tensor]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # As in a loader's worker.
-        for first in range(0, SAMPLES, BATCH):
-            batch = augment(default_collate([dataset[index] for index in range(first, first + BATCH)]))
+        for batch, *_ in feed.for_training(next(epochs), start=0, accumulate=1, pairs=False):
+            batch = augment(batch)
             batch["image"] = normalize(batch["image"])
         torch.set_num_threads(threads)
         return batch

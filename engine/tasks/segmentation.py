@@ -63,6 +63,10 @@ class SegmentationTask(ImageTask):
             standard |= {"mask": mask, "valid": standard["valid"] & (mask != IGNORE)}
         return standard
 
+    def prepare(self, batch: Any, phase: str) -> dict[str, Any]:
+        batch = super().prepare(batch, phase)
+        return batch | {key: batch[key].long() for key in batch.keys() & {"mask"}}
+
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         return padded_maps(model, batch["image"], self._multiple, activated=bool(self._activation))
 

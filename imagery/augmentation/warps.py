@@ -162,7 +162,9 @@ def _rearrange(layers: Layers, moved: Layers, sample: int, inverse: list[list[in
 
 def _suits_numba(layer: Tensor) -> bool:
     """Small maps stay in the cache, and gain less than importing numba costs."""
-    plain = layer.is_cpu and layer.is_contiguous() and layer.dtype in (torch.float32, torch.int64, torch.bool)
+    plain = (
+        layer.is_cpu and layer.is_contiguous() and layer.dtype in (torch.float32, torch.int64, torch.uint8, torch.bool)
+    )
     return plain and layer.shape[2] * layer.shape[3] >= 128**2
 
 

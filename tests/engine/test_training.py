@@ -8,9 +8,10 @@ import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler, default_collate
 
 from engine import Event, Schedule, Step, Task, Trainer, on
+from engine.batches import collate_as_they_come
 from engine.errors import DivergedError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -200,3 +201,10 @@ def test_a_nan_gradient_with_a_finite_loss_is_skipped(line):
     spoil = on(Event.TRAIN_BATCH_END)(lambda state: state.batch_index == 1 and state.model.bias.grad.fill_(math.nan))
     state = fit_with_sgd(*line(), [spoil], max_epochs=1, accelerator="cpu")
     assert (state.step, state.skipped_steps, weights(state.model).isfinite().all()) == (3, 1, True)
+
+
+def test_dict_samples_are_collated_as_torch_does_it():
+    samples = [{"x": torch.ones(2, 3) * n, "y": torch.tensor(value)} for n, value in enumerate([1, 2.5, 3])]
+    torch.testing.assert_close(collate_as_they_come(iter(samples), 3), default_collate(samples))
+    with pytest.raises(ValueError, match=r"'x' has \(2, 3\) and \(3,\)"):
+        collate_as_they_come(iter([samples[0], {"x": torch.ones(3), "y": 1}]), 2)

@@ -34,7 +34,7 @@ def test_samples_have_the_promised_keys_shapes_and_types(files, kind, samples):
     sample = data[0]
     for key, channels in {"image": 2, "gt_polygons_image": 3, "gt_field": 2, "distances": 1, "sizes": 1}.items():
         assert (sample[key].shape, sample[key].dtype) == ((channels, 40, 40), torch.float32)
-    assert sample["mask"].dtype == torch.int64 and torch.equal(sample["valid"], sample["mask"] != 255)
+    assert sample["mask"].dtype == torch.uint8 and torch.equal(sample["valid"], sample["mask"] != 255)
     np.testing.assert_array_equal(sample["mask"][:32, :32], painted(HOUSE))
     np.testing.assert_array_equal(sample["gt_polygons_image"][0, :32, :32], painted(HOUSE))
     assert sample["sizes"][0, 10, 10] == pytest.approx(160 / 1600) and sample["distances"][0, 10, 22] == 3 + 40
