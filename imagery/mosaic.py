@@ -42,6 +42,17 @@ class Mosaic:
             return self._join(window)
         return read_smoothly(self._join, self.sheets[0].count, self.grid.pixels_to(self._lattice), window)
 
+    def bytes_to_cache(self, rows: int) -> int:
+        """The decoded pixels that a row of windows of that height shares. In a file of strips, each needs them all."""
+
+        def strips(sheet: Raster) -> float:
+            files = {band.file for band in sheet.bands if band.file.block_shape[1] >= band.file.grid.width}
+            share = min(rows / placement(sheet.grid, self.grid).e / sheet.height, 1)
+            return share * sum(f.grid.width * f.grid.height * f.count * np.dtype(f.dtypes[0]).itemsize for f in files)
+
+        # A window may lie across four sheets.
+        return round(sum(sorted(map(strips, self.sheets))[-4:]))
+
     def _join(self, window: Window) -> np.ndarray:
         image = np.full((self.sheets[0].count, window.height, window.width), np.nan, np.float32)
         for order, index in enumerate(np.flatnonzero(touches(self._extents, window)).tolist()):

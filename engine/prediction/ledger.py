@@ -51,17 +51,21 @@ def fingerprint(*facts: Any) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def stamp(raster: Raster) -> str:
-    """Changes when any file behind a raster does, be it a sidecar or a VRT's source. A remote one always may have."""
+def files_behind(raster: Raster) -> list[Path]:
+    """The files on disk that a raster is read from, with its sidecars and a VRT's sources."""
     files = set(map(str, raster.source.files))
-    if not files:
-        return os.urandom(16).hex()
     with rasterio.Env(**GDAL_OPTIONS):
         for path in {band.file.path for band in raster.bands}:
             with rasterio.open(path) as dataset:
                 files.update(dataset.files)
     # GIS programs add statistics and overviews to files that they show. What matters of those is in the grid.
-    found = (Path(file) for file in sorted(files) if not file.endswith((".aux.xml", ".ovr")) and os.path.isfile(file))
+    return [Path(file) for file in sorted(files) if not file.endswith((".aux.xml", ".ovr")) and os.path.isfile(file)]
+
+
+def stamp(raster: Raster) -> str:
+    """Changes when any file behind a raster does. A remote one always may have."""
+    if not raster.source.files:
+        return os.urandom(16).hex()
     bands = [(band.nodata, band.scale, band.offset) for band in raster.bands]
-    versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in found]
+    versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files_behind(raster)]
     return fingerprint(versions, raster.native.grid, raster.positions, bands)
