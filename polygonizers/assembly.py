@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
+from .mending import clip, cut_away, repair
 from .method import Method, Outline, Rings
 from .tracer import Region
 
 NEGLIGIBLE = 1e-6
 """In pixels and square pixels: what rounding leaves where a corner stands on a neighbour's wall."""
-SLIVER = 0.5
-"""What a cut or a repair leaves thinner than this many pixels goes too."""
 HAIR = 0.01
+"""A polygon that comes so close to itself is trimmed."""
 MANY_POINTS = 200
 
 
@@ -71,7 +71,7 @@ class Assembler:
         kept = (np.diff(owner, prepend=-1) > 0) | self._is_large(shapely.polygons(rings))
         polygons = shapely.polygons(rings[kept], indices=owner[kept])
         for i in np.flatnonzero(~shapely.is_valid(polygons)):
-            polygons[i] = _repair(polygons[i])
+            polygons[i] = repair(polygons[i])
         return polygons
 
     def _is_large(self, polygons: np.ndarray) -> np.ndarray:
@@ -80,7 +80,7 @@ class Assembler:
     def _clip(self, polygons: np.ndarray) -> None:
         """Cut polygons to the scene, in place. Those that all but touch themselves wouldn't survive reprojection."""
         for i in np.flatnonzero(~shapely.covers(self._scene, polygons) | (shapely.minimum_clearance(polygons) < HAIR)):
-            polygons[i] = _trim(shapely.intersection(polygons[i], self._scene))
+            polygons[i] = clip(polygons[i], self._scene)
 
     def _separate(self, polygons: np.ndarray) -> None:
         """Cut from each polygon, in place, the ground that an earlier one has."""
@@ -96,32 +96,12 @@ class Assembler:
         clash[pairs] = shapely.area(shapely.intersection(placed[later[pairs]], placed[earlier[pairs]])) > NEGLIGIBLE
         losers, firsts = np.unique(later[clash], return_index=True)
         for i, winners in zip(losers, np.split(earlier[clash], firsts[1:]), strict=False):
-            rest = shapely.difference(placed[i], shapely.union_all(placed[np.sort(winners)]))
-            if placed[i].area - rest.area > NEGLIGIBLE:
-                placed[i] = _trim(rest)
+            placed[i] = cut_away(placed[i], placed[np.sort(winners)])
         polygons[:], self._placed = placed[count:], placed
 
     def _to_map(self, polygons: np.ndarray) -> np.ndarray:
         a, b, c, d, e, f = self._transform
         polygons = shapely.transform(polygons, lambda x, y: (a * x + b * y + c, d * x + e * y + f), interleaved=False)
         for i in np.flatnonzero(~shapely.is_valid(polygons)):  # Rounding can push a corner across a wall it touched.
-            polygons[i] = _repair(polygons[i])
+            polygons[i] = repair(polygons[i])
         return shapely.orient_polygons(polygons)
-
-
-def _repair(geometry: shapely.Geometry) -> shapely.Polygon:
-    if not geometry.is_valid:
-        geometry = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
-    return _largest(geometry)
-
-
-def _trim(geometry: shapely.Geometry) -> shapely.Polygon:
-    """Take away slivers and needless vertices, and add no ground."""
-    whole = _largest(geometry)
-    body = _repair(whole.buffer(-SLIVER / 2, join_style="mitre").buffer(SLIVER / 2, join_style="mitre"))
-    return _repair(_largest(shapely.intersection(body, whole)).simplify(NEGLIGIBLE / 100))
-
-
-def _largest(geometry: shapely.Geometry) -> shapely.Polygon:
-    parts = (part for part in shapely.get_parts(geometry) if isinstance(part, shapely.Polygon))
-    return max(parts, key=shapely.area, default=shapely.Polygon())

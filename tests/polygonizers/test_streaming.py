@@ -139,3 +139,16 @@ def test_class_probabilities_give_straight_borders_and_scores():
 def test_mistakes_are_named(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_one_region_with_hundreds_of_holes_and_their_islands():
+    noise = gaussian_filter(np.random.default_rng(0).normal(size=(300, 300)), 1.2)
+    mask = noise > -0.12
+    found = polygonize(mask, ground=1.5).geometries
+    assert shapely.get_num_interior_rings(found).max() > 500
+    assert shapely.is_valid(found).all()
+    assert shapely.area(found).sum() == pytest.approx(shapely.union_all(found).area, abs=1e-5)
+    assert (rasterize(found, mask.shape) == mask).mean() > 0.8
+    classes = polygonize(mask, method="classes")
+    assert shapely.coverage_is_valid(classes.geometries)
+    assert (rasterize(zip(classes.geometries, classes.classes, strict=True), mask.shape) == mask).all()
