@@ -27,6 +27,8 @@ SMALLEST_PART = 3.0
 """In square metres: anything smaller is not split off a neighbour."""
 DOUBT, SURE_AREA = 300.0, 30.0
 """A patch needs this many square metres for each unit that its best pixel lacks of certainty, up to a limit."""
+FADING = 0.25
+"""That holds in full if its mean lies this share of the way from its peak down to the threshold."""
 NEGLIGIBLE_SHEAR = 0.01
 PRECISION = 2.0**-32
 """Corners are rounded to this many pixels, so that those on the pixels' corners are exact."""
@@ -56,8 +58,11 @@ class Walls(Method):
         return measure_cracks(maps, maps.edge, labels, cracks, self.threshold)
 
     def keeps(self, area: np.ndarray, score: np.ndarray, peak: np.ndarray) -> np.ndarray:
-        # A lower threshold asks for more doubtful patches too.
-        needed = np.minimum(DOUBT * (1 - peak), SURE_AREA) * min(2 * self.threshold, 1) ** 2
+        # A false patch fades out from its middle. One that is level, if only at 0.8, has no such look.
+        fading = np.minimum((peak - score) / (peak - self.threshold) / FADING, 1)
+        # A lower threshold or minimum area asks for more of the doubtful ones too.
+        strictness = min(2 * self.threshold, 1) ** 2 * min(self.min_area / Method.min_area, 1)
+        needed = np.minimum(DOUBT * (1 - peak), SURE_AREA) * fading * strictness
         return super().keeps(area, score, peak) & (area >= needed)
 
     def fit(self, rings: Rings) -> list[Outline]:

@@ -163,11 +163,14 @@ def test_specks_and_pinholes_go_by_their_area_on_the_ground():
     assert shapely.area(outlines(mask, ground=1.0)).tolist() == [35 * 35 - 9, 9]
 
 
-def test_a_doubtful_patch_must_be_large_or_the_threshold_low():
-    maps = np.zeros((60, 90))
-    maps[10:20, 10:20], maps[10:50, 40:80] = 0.6, 0.6
-    assert polygonize(maps).scores == pytest.approx([0.6])
-    assert len(polygonize(maps, method=make_method("walls", threshold=0.7))) == 0
+def test_a_small_patch_must_be_sure_or_crisp(draw):
+    shed = [box(20, 20, 32, 32)]
+    sure, crisp = draw(shed, blur=1.5, bands=1), draw(shed, blur=0, bands=1)
+    assert [len(polygonize(maps)) for maps in (sure, 0.8 * crisp, 0.8 * sure)] == [1, 1, 0]
+    assert len(polygonize(0.8 * draw([box(20, 20, 60, 60)], blur=1.5, bands=1))) == 1
+    lenient = make_method("walls")
+    lenient.min_area = 0
+    assert len(polygonize(0.8 * sure, method=lenient)) == 1
 
 
 def test_a_noisy_wall_gets_no_teeth(draw):
