@@ -63,9 +63,9 @@ def test_training_step(benchmark, town, recipe, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("count", [1, 32, 256])
-def test_decoding_polygons_of_eight_vertices(benchmark, town, count, device):
+def test_decoding_polygons_of_four_vertices(benchmark, town, count, device):
     head = prepared("polygon-rnn", town, device)[0].model.outliner.head.eval()
-    head.max_vertices = 8  # Random weights never give the end token.
+    head.max_vertices = 4  # Then every ring takes the same three steps, whatever the weights.
     features = torch.randn(count, head.fuse[0][0].in_channels - 2, head.grid_size, head.grid_size, device=device)
     benchmark.group = f"polygon decoding {device}"
     with torch.no_grad():

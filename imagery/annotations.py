@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -115,11 +116,16 @@ def read_annotations(path: str) -> tuple[list[Annotation], tuple[int, int] | Non
     for number, entry in enumerate(entries, 1):
         with reading(f"{path}, object {number}"):
             shape = polygon_of(entry["polygon"]) if "polygon" in entry else box_of(entry["bbox"])
-            value = entry.get("class", entry.get("label", FOREGROUND))
-            if not isinstance(value, str | int | float):
-                raise ValueError(f"its class is {value!r}")
+            value = text_of(entry, "class") if "class" in entry else FOREGROUND
             annotations.append(Annotation(shape, as_value(value)))
     return with_area(annotations, path), size
+
+
+def text_of(entry: dict[str, Any], key: str) -> str:
+    """A name or a number, with accents spelt one way, so that files from macOS don't double a class."""
+    if not isinstance(entry[key], str | int | float) or not (text := str(entry[key]).strip()):
+        raise ValueError(f"a `{key}` is {json.dumps(entry[key])}")
+    return unicodedata.normalize("NFC", text)
 
 
 def with_area(annotations: list[Annotation], place: str) -> list[Annotation]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from .annotations import Annotation, box_of, polygon_of, read_json, reading, with_area
+from .annotations import Annotation, box_of, polygon_of, read_json, reading, text_of, with_area
 from .classes import Value, as_value
 from .errors import DataError
 from .objects import traced
@@ -34,9 +34,9 @@ def read_coco(path: str) -> tuple[dict[Value, str], list[CocoImage]]:
     """The names of the categories, and the images."""
     content = read_json(path)
     with reading(path):
-        categories = {as_value(each["id"]): str(each["name"]).strip() for each in content["categories"]}
+        categories = {as_value(each["id"]): text_of(each, "name") for each in content["categories"]}
         images = {
-            as_value(each["id"]): CocoImage(path, each["file_name"].strip(), _size(each)) for each in content["images"]
+            as_value(each["id"]): CocoImage(path, text_of(each, "file_name"), _size(each)) for each in content["images"]
         }
         if not images or not categories:
             raise DataError(f"{path} lists no {'categories' if images else 'images'}.")

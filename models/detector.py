@@ -44,7 +44,7 @@ class Detector(ObjectModel):
         heads: Any = network
         backbone = _with_plain_batch_norm(heads.backbone)
         self.encoder: nn.Module = getattr(backbone, "body", backbone)
-        self.pyramid: nn.Module = getattr(backbone, "fpn", nn.Identity())
+        self.pyramid: Any = getattr(backbone, "fpn", nn.Identity())
         heads.backbone, heads.transform = nn.Identity(), _AsGiven()
         self.heads: Any = heads
         self._two_stage = isinstance(network, GeneralizedRCNN)

@@ -12,6 +12,7 @@ from .rings import bearings, cell_centres, drawn, from_any_start
 Memory = list[tuple[Tensor, Tensor]]
 _CLUES = 11 + 3  # `bearings`, and what lies along the way to each cell.
 _STOPS_ON_THE_WAY = 6
+_SAME_VERTEX = 0.5  # In cells.
 _SPREAD = 0.8  # In cells: how far a target is smoothed, and how far the vertices that are fed back are shaken.
 
 
@@ -84,7 +85,10 @@ class PolygonHead(nn.Module):
             logits, memory = self._advance(context, maps, memory, first, before, last)
             rings[live, step + 1] = self._peak(logits[:, :-1].softmax(1))
             # A vertex's probability is spread over several cells, so the end token must beat them all together.
-            if step >= 2 and (ended := logits[:, -1] > logits[:, :-1].logsumexp(1)).any():
+            ended = logits[:, -1] > logits[:, :-1].logsumexp(1)
+            # A ring that comes back to one of its vertices would go round until the limit.
+            ended |= ((rings[live, :step] - rings[live, step + 1, None]).norm(dim=-1) < _SAME_VERTEX).any(1)
+            if step >= 2 and ended.any():
                 counts[live[ended]] = step + 1
                 live, context, maps = live[~ended], context[~ended], maps[~ended]
                 memory = [(hidden[~ended], cell[~ended]) for hidden, cell in memory]
@@ -105,7 +109,7 @@ class PolygonHead(nn.Module):
     ) -> tuple[Tensor, Memory]:
         """The logits of every cell and then of the end token."""
         clues = torch.cat([bearings(self.cells, first, before, last, self.grid_size), self._on_the_way(maps, last)], -1)
-        given, remembered = self._as_grid(self.clues(clues).relu()), []
+        given, remembered = self._as_grid(self.clues(clues).relu()), Memory()
         for layer, (hidden, cell) in zip(self.layers, memory, strict=True):
             gates = layer(torch.cat([given, hidden], 1))
             # tanh(x) = 2 sigmoid(2x) − 1, so one pass over all four gates serves.

@@ -17,7 +17,7 @@ from .timm_detectors import FasterRCNN
 
 # From K×5 regions (the image's number, then a box) to their features on the grid.
 Reader = Callable[[Tensor], Tensor]
-_CELLS_DECODED_AT_ONCE = 2**18
+_CELLS_DECODED_AT_ONCE = 2**17
 
 
 class Outliner(nn.Module):

@@ -41,6 +41,11 @@ def fitted_to_objects(block: dict[str, Any], class_names: list[str]) -> dict[str
         raise ConfigError(
             f"model.num_classes is {given}, but there are {len(class_names)}: {', '.join(class_names)}. Leave it out."
         )
+    if "ssdlite" in block["_target_"] and not block.get("weights") and block.get("weights_backbone", True):
+        raise ConfigError(
+            "model: with weights_backbone, torchvision gives SSDlite another shape, which a checkpoint couldn't "
+            "rebuild without a download. Set `weights: DEFAULT`, or `weights_backbone: null`."
+        )
     if block["_target_"].startswith(DETECTORS) and block.get("weights"):
         return {key: value for key, value in block.items() if key != "num_classes"}
     takes_it = "num_classes" in targets.parameters_of(targets.locate(block["_target_"], "model"))

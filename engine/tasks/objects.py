@@ -123,8 +123,10 @@ class InstanceTask(ObjectTask):
 
 
 class _RingTask(ObjectTask):
+    model: Any
+
     def targets(self, objects: Objects, height: int, width: int) -> dict[str, np.ndarray]:
-        rings, counts = objects.rings(self.model.get_submodule("outliner.head").max_vertices)
+        rings, counts = objects.rings(self.model.outliner.head.max_vertices)
         return super().targets(objects, height, width) | {"rings": rings, "vertex_counts": counts}
 
 

@@ -128,7 +128,7 @@ def coco(write_raster, tmp_path):
             "images": [
                 {"id": i, "file_name": f"images/{n}.png", "width": 48, "height": 32} for i, n in enumerate("ab")
             ],
-            "categories": [{"id": 7, "name": "shed"}, {"id": 0, "name": "café"}],
+            "categories": [{"id": 7, "name": "shed"}, {"id": 0, "name": "cafe\u0301"}],
             "annotations": [{"id": i, "image_id": 0, "category_id": 7, **each} for i, each in enumerate(annotations)],
         }
         text = json.dumps(content | changes, indent=1, ensure_ascii=False).replace("\n", "\r\n")

@@ -64,6 +64,7 @@ def test_recipes_train_and_their_checkpoints_find_objects(train, tiny_options, t
 
 def test_a_detector_of_torchvision_is_a_target_like_any_other(train, tmp_path):
     block = {"_target_": "torchvision.models.detection.ssdlite320_mobilenet_v3_large", "weights_backbone": None}
+    assert train("detection", lambda _: {"_target_": block["_target_"]}) == 2
     assert train("detection", lambda _: block) == 0
     model = load_bundle(tmp_path / "run/checkpoints/last.ckpt").model
     assert isinstance(model, models.Detector) and model.num_classes == 2
