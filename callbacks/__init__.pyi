@@ -23,3 +23,7 @@ from .polygon_scores import PolygonScores as PolygonScores
 from .mlflow_logger import MLFlowLogger as MLFlowLogger
 from .loss_norms import ComputeWeightNormLossesCallback as ComputeWeightNormLossesCallback
 from .loss_norms import FrameFieldComputeWeightNormLossesCallback as FrameFieldComputeWeightNormLossesCallback
+from .object_pictures import ModPolyMapperResultCallback as ModPolyMapperResultCallback
+from .object_pictures import ObjectDetectionResultCallback as ObjectDetectionResultCallback
+from .object_pictures import PolygonRNNResultCallback as PolygonRNNResultCallback
+from .object_polygonizer import ModPolymapperPolygonizerCallback as ModPolymapperPolygonizerCallback

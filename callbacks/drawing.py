@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import shapely
 from PIL import Image, ImageDraw, ImageFont
 
 from imagery import IGNORE
@@ -76,6 +77,30 @@ def with_crosses(picture: np.ndarray, field: np.ndarray, colour: Colour, spacing
     for start, end in zip((centres - arms).flat, (centres + arms).flat, strict=True):
         draw.line([round(value) for value in (start.imag, start.real, end.imag, end.real)], colour)
     return np.asarray(canvas)
+
+
+def draw_outlines(
+    canvas: Image.Image,
+    shapes: np.ndarray,
+    colours: Sequence[Colour],
+    scale: float,
+    width: int = 1,
+    dots: Colour | None = None,
+) -> None:
+    """Draws polygons, given in pixels that are `scale` times the canvas's. `dots` marks their vertices."""
+    draw = ImageDraw.Draw(canvas)
+    parts, owners = shapely.get_parts(shapes, return_index=True)
+    for ring, part in zip(*shapely.get_rings(parts, return_index=True), strict=True):
+        points = np.floor(shapely.get_coordinates(ring) * scale)
+        draw.line(points.ravel().tolist(), colours[owners[part]], width)
+    for x, y in np.floor(shapely.get_coordinates(shapes) * scale) if dots else ():
+        draw.rectangle((x - 1, y - 1, x + 1, y + 1), dots)
+
+
+def draw_tags(canvas: Image.Image, texts: Sequence[str], centres: np.ndarray) -> None:
+    draw, font = ImageDraw.Draw(canvas), _font().font_variant(size=11)
+    for text, (x, y) in zip(texts, centres, strict=True):
+        draw.text((x, y), text, "white", font, "mm", stroke_width=1, stroke_fill="black")
 
 
 def sheet(panels: Mapping[str, np.ndarray], legend: Legend) -> np.ndarray:

@@ -12,7 +12,7 @@ from callbacks import drawing
 from callbacks.drawing import IGNORED, Legend
 from callbacks.reporter import Reporter, class_names, publish_picture
 from engine import Event, State, on
-from imagery import IGNORE
+from imagery import IGNORE, Objects
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MAPS = ("interior", (60, 140, 255)), ("edge", (255, 70, 60)), ("vertex", (255, 255, 255))
@@ -25,6 +25,7 @@ Panels = dict[str, np.ndarray]
 class Sample:
     batch: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]
+    objects: tuple[Objects, Objects] | None = None  # The true and the predicted ones, for an object model.
 
 
 class ImageSegmentationResultCallback(Reporter):
@@ -73,6 +74,10 @@ class ImageSegmentationResultCallback(Reporter):
         shown = [index for index in np.union1d(truth, predicted) if index < len(names)]
         return panels, [*((names[index], colours[index]) for index in shown), ("wrong", _WRONG), ("ignored", IGNORED)]
 
+    def sample(self, state: State, index: int) -> Sample:
+        """What `panels` needs of one image of the batch."""
+        return Sample(maps_of(state.batch, index), maps_of(state.outputs, index))
+
     @on(Event.EVAL_START, phase="val")
     def _start(self, state: State) -> None:
         self._kept: dict[int, Sample] = {}
@@ -92,7 +97,7 @@ class ImageSegmentationResultCallback(Reporter):
         self._batch_size = max(self._batch_size, count)
         first = state.eval_batch_index * self._batch_size
         self._kept = {
-            number: self._kept.get(number) or _sample(state, number - first)
+            number: self._kept.get(number) or self.sample(state, number - first)
             for number in _spread({*self._kept, *range(first, first + count)}, self.n_samples or self._batch_size)
         }
 
@@ -164,13 +169,10 @@ def _spread(numbers: set[int], count: int) -> list[int]:
     return sorted(numbers, key=lambda number: (number * _GOLDEN_RATIO + 0.5) % 1)[:count]
 
 
-def _sample(state: State, index: int) -> Sample:
-    def maps(tensors: Mapping[str, object]) -> dict[str, np.ndarray]:
-        return {
-            # A copy, since a view would keep the whole batch alive.
-            key: value[index].to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True).numpy()
-            for key, value in tensors.items()
-            if isinstance(value, torch.Tensor) and value.ndim >= 3
-        }
-
-    return Sample(maps(state.batch), maps(state.outputs))
+def maps_of(tensors: Mapping[str, object], index: int) -> dict[str, np.ndarray]:
+    return {
+        # A copy, since a view would keep the whole batch alive.
+        key: value[index].to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True).numpy()
+        for key, value in tensors.items()
+        if isinstance(value, torch.Tensor) and value.ndim >= 3
+    }

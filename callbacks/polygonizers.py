@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,62 +33,53 @@ class TileMaps:
         return self.values[:, row : row + height, col : col + width]
 
 
-class FrameFieldPolygonizerCallback(Handler):
+class PolygonizerCallback(Handler):
     """Polygonizes in a thread of its own, with at most `queue_size` images waiting.
 
     Under `Trainer.predict`, each image gives a file in `output_dir` (by default `polygons` in the Trainer's). Where the
     batch has a `path` for each image, that raster names and places it. An image that fails doesn't stop the others.
-    `engine.predict` makes its layers through `submit` too, and takes its settings from a handler in its config.
-    `write_interval` changes nothing: a file is written as soon as it is ready. Other keywords go to the `method`.
+    `engine.predict` makes its layers through such a handler too, and takes its settings from one in its config.
+    `write_interval` changes nothing: a file is written as soon as it is ready.
     """
 
-    def __init__(
-        self,
-        write_interval: str = "batch",
-        method: str = "walls",
-        file_format: str = "gpkg",
-        output_dir: str | None = None,
-        queue_size: int = 16,
-        **options: Any,
-    ) -> None:
+    # All that the polygons depend on.
+    method: str
+    options: dict[str, Any]
+
+    def __init__(self, write_interval: str, file_format: str, output_dir: str | None, queue_size: int) -> None:
         if write_interval not in ("batch", "epoch"):
             raise ValueError(f"write_interval must be 'batch' or 'epoch', not {write_interval!r}")
         if f".{file_format}" not in DRIVERS:
             raise ValueError(f"file_format must be one of {', '.join(s[1:] for s in DRIVERS)}, not {file_format!r}")
         if queue_size < 1:
             raise ValueError(f"queue_size must be at least 1, not {queue_size}")
-        if options or method != "walls":
-            make_method(method, **options)  # Refuses wrong ones now.
-        self.method, self.options, self.suffix, self.output_dir = method, options, f".{file_format}", output_dir
+        self.suffix, self.output_dir = f".{file_format}", output_dir
         self._worker = ThreadPoolExecutor(1, "polygons")
         self._places = threading.BoundedSemaphore(queue_size + 1)
         self._started: dict[str, Future[int]] = {}
 
-    def submit(self, maps: MapSource, path: Path, class_names: Mapping[int, str]) -> Future[int]:
-        """Queue the polygonizing of a raster of maps, after waiting for a free place. The future gives the count."""
-        # Maps of several classes have no interior, and their polygons cover the ground.
-        method = make_method(self.method, **self.options) if "interior" in maps.band_names else "classes"
+    def split(self, state: State) -> Sequence[Any]:
+        """The batch's outputs, image by image."""
+        raise NotImplementedError
+
+    def submit_image(self, state: State, output: Any, source: str | None, path: Path) -> Future[int]:
+        raise NotImplementedError
+
+    def enqueue(self, write: Callable[..., int], *arguments: Any) -> Future[int]:
+        """Wait for a free place in the queue. The future gives the count of polygons."""
         self._places.acquire()
-        future = self._worker.submit(write_polygons, maps, path, method, dict(class_names))
+        future = self._worker.submit(write, *arguments)
         future.add_done_callback(lambda _: self._places.release())
         return future
 
     @on(Event.PREDICT_BATCH_END)
     def polygonize_batch(self, state: State) -> None:
-        seg, field = state.outputs["seg"], state.outputs.get("crossfield")
-        channels = getattr(state.eval_model, "seg_channels", range(seg.shape[1]))
-        names = [FRAME_FIELD_BANDS[channel] for channel in channels] + list(FRAME_FIELD_BANDS[3:]) * (field is not None)
-        values = np.concatenate([part.detach().float().cpu().numpy() for part in (seg, field) if part is not None], 1)
-        batch = state.batch if isinstance(state.batch, Mapping) else {}
-        if "valid" in batch:
-            np.copyto(values, np.nan, where=~batch["valid"].cpu().numpy()[:, None])
+        outputs, batch = self.split(state), state.batch if isinstance(state.batch, Mapping) else {}
         folder = Path(self.output_dir) if self.output_dir else state.output_dir / "polygons"
-        class_name = (getattr(state.task, "class_names", None) or ["building"])[-1]
-        for maps, source in zip(values, batch.get("path", [None] * len(values)), strict=True):
+        for output, source in zip(outputs, batch.get("path", [None] * len(outputs)), strict=True):
             name = self._new_name(source, state)
             try:
-                tile = TileMaps(maps, names, _grid_of(source, *maps.shape[1:]))
-                self._started[name] = self.submit(tile, folder / f"{name}{self.suffix}", {1: class_name})
+                self._started[name] = self.submit_image(state, output, source, folder / f"{name}{self.suffix}")
             except (ValueError, OSError) as error:
                 self._started[name] = Future()
                 self._started[name].set_exception(error)
@@ -110,6 +101,46 @@ class FrameFieldPolygonizerCallback(Handler):
         return f"{stem}-{number}" if stem in self._started else stem
 
 
+class FrameFieldPolygonizerCallback(PolygonizerCallback):
+    """Outlines the buildings in maps. Other keywords go to the `method`."""
+
+    def __init__(
+        self,
+        write_interval: str = "batch",
+        method: str = "walls",
+        file_format: str = "gpkg",
+        output_dir: str | None = None,
+        queue_size: int = 16,
+        **options: Any,
+    ) -> None:
+        super().__init__(write_interval, file_format, output_dir, queue_size)
+        if options or method != "walls":
+            make_method(method, **options)  # Refuses wrong ones now.
+        self.method, self.options = method, options
+
+    def submit(self, maps: MapSource, path: Path, class_names: Mapping[int, str]) -> Future[int]:
+        # Maps of several classes have no interior, and their polygons cover the ground.
+        method = make_method(self.method, **self.options) if "interior" in maps.band_names else "classes"
+        return self.enqueue(write_polygons, maps, path, method, dict(class_names))
+
+    def split(self, state: State) -> Sequence[Any]:
+        if not isinstance(state.outputs, Mapping):
+            raise ValueError(f"{type(self).__name__} needs maps. For objects: ModPolymapperPolygonizerCallback.")
+        seg, field = state.outputs["seg"], state.outputs.get("crossfield")
+        channels = getattr(state.eval_model, "seg_channels", range(seg.shape[1]))
+        names = [FRAME_FIELD_BANDS[channel] for channel in channels] + list(FRAME_FIELD_BANDS[3:]) * (field is not None)
+        values = np.concatenate([part.detach().float().cpu().numpy() for part in (seg, field) if part is not None], 1)
+        if isinstance(state.batch, Mapping) and "valid" in state.batch:
+            np.copyto(values, np.nan, where=~state.batch["valid"].cpu().numpy()[:, None])
+        return [(maps, names) for maps in values]
+
+    def submit_image(self, state: State, output: Any, source: str | None, path: Path) -> Future[int]:
+        maps, names = output
+        height, width = maps.shape[1:]
+        tile = TileMaps(maps, names, original_grid(source, height, width).resized(width, height))
+        return self.submit(tile, path, {1: (getattr(state.task, "class_names", None) or ["building"])[-1]})
+
+
 class ActiveSkeletonsPolygonizerCallback(FrameFieldPolygonizerCallback):
     """The same, with the method `asm`."""
 
@@ -117,5 +148,5 @@ class ActiveSkeletonsPolygonizerCallback(FrameFieldPolygonizerCallback):
         super().__init__(write_interval, method="asm", **settings)
 
 
-def _grid_of(source: str | None, height: int, width: int) -> Grid:
-    return open_raster(source).grid.resized(width, height) if source else Grid(width, height, None, Affine.identity())
+def original_grid(source: str | None, height: int, width: int) -> Grid:
+    return open_raster(source).grid if source else Grid(width, height, None, Affine.identity())

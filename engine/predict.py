@@ -11,7 +11,7 @@ from engine.cli import command
 from engine.machine import tune_process
 
 if TYPE_CHECKING:
-    from engine.prediction import Report
+    from engine.prediction import Predictor, Report
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-polygons", dest="polygons", action="store_const", const=False, help="write only rasters")
     add("--method", choices=("walls", "asm", "acm", "simple"), help="how objects are outlined (default: walls)")
     add("--format", choices=("gpkg", "geojson", "shp", "fgb"), help="the polygons' file format (default: gpkg)")
-    add("--threshold", type=float, help="the probability above which a pixel is an object (default: 0.5)")
+    add("--threshold", type=float, help="the probability or score that makes an object (default: 0.5)")
+    add("--boxes", metavar="LAYER", help="for a PolygonRNN: a vector file of the boxes to outline")
     add("--area", metavar="FILE", help="predict only inside the polygons of this vector file")
     add("--separate", action="store_true", help="don't join inputs that adjoin into one scene")
     add("--overwrite", action="store_true", help="also redo the outputs that are finished")
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("how to run the model").add_argument
     add("--tta", action="store_true", help="average over the eight flips and turns, in eight times the time")
     add("--window", type=int, metavar="PX", help="the longest side run at once (default: what suits the model)")
-    add("--overlap", type=int, metavar="PX", help="what neighbouring windows share (default: 64)")
+    add("--overlap", type=int, metavar="PX", help="what neighbouring windows share (default: 64, or 128 for objects)")
     add("--no-resample", dest="resample", action="store_false", help="keep a pixel size that differs from training's")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--runtime", choices=("auto", "onnx", "torch"), default="auto", help="by default onnx on a CPU, torch on a GPU")
@@ -54,15 +55,17 @@ def main(argv: list[str] | None = None) -> int:
 
     from engine.prediction import Predictor, Products, predict_files
 
-    handlers = _handlers(args)
+    handlers = _configured_handlers(args)
     settings = "window", "overlap", "tta", "threshold", "resample", "device", "runtime", "trust"
     predictor = Predictor(args.model, **{name: getattr(args, name) for name in settings})
+    if args.method or args.format:
+        handlers.append(_polygonizer(args, predictor, handlers))
     if predictor.network.runtime.startswith("PyTorch"):
         tune_process()
     log.info("Running %s with %s.", args.model, predictor.network.runtime)
     polygons = True if args.polygons == [] else args.polygons
     config = Path(args.config).read_bytes().hex() if args.config else ""
-    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite, variant=config)
+    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite, config, args.boxes)
     report = predict_files(predictor, args.inputs, args.output, products, handlers)
     if "WORLD_SIZE" in os.environ:
         from engine.world import leave
@@ -74,19 +77,24 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _handlers(args: argparse.Namespace) -> list[Any]:
-    from callbacks.polygonizers import FrameFieldPolygonizerCallback
+def _configured_handlers(args: argparse.Namespace) -> list[Any]:
+    if not args.config:
+        return []
+    from engine.config import load_handlers
 
-    handlers = []
-    if args.config:
-        from engine.config import load_handlers
+    return load_handlers(args.config)
 
-        handlers = load_handlers(args.config)
-    if args.method or args.format:
-        if any(isinstance(handler, FrameFieldPolygonizerCallback) for handler in handlers):
-            raise ValueError(f"{args.config} has a polygonizer handler: give it the `method` and `file_format` there")
-        handlers.append(FrameFieldPolygonizerCallback(method=args.method or "walls", file_format=args.format or "gpkg"))
-    return handlers
+
+def _polygonizer(args: argparse.Namespace, predictor: "Predictor", handlers: list[Any]) -> Any:
+    from callbacks.polygonizers import PolygonizerCallback
+    from engine.prediction.plan import polygonizer_class
+
+    if any(isinstance(handler, PolygonizerCallback) for handler in handlers):
+        raise ValueError(f"{args.config} has a polygonizer handler: give it the `method` and `file_format` there")
+    if args.method and predictor.gives_objects:
+        raise ValueError("--method is for outlining maps, and an object model gives its own outlines")
+    method = {"method": args.method} if args.method else {}
+    return polygonizer_class(predictor)(file_format=args.format or "gpkg", **method)
 
 
 def _summarize(report: "Report", output: Path, seconds: float) -> None:

@@ -31,6 +31,9 @@ class Area:
         near, shape = self._near(part), (part.height, part.width)
         return geometry_mask(near, shape, part.transform, invert=True) if len(near) else np.zeros(shape, bool)
 
+    def holds(self, points: np.ndarray, crs: CRS | None) -> np.ndarray:
+        return np.isin(np.arange(len(points)), self._tree(crs).query(points, "intersects")[0])
+
     def _near(self, grid: Grid) -> np.ndarray:
         tree = self._tree(grid.crs)
         return tree.geometries[tree.query(grid.footprint(), "intersects")]

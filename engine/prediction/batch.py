@@ -6,21 +6,19 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from callbacks.polygonizers import FrameFieldPolygonizerCallback
+from callbacks.polygonizers import PolygonizerCallback
 from engine.prediction.classify import classify
 from engine.prediction.ledger import Ledger
 from engine.prediction.observers import Observers
 from engine.prediction.plan import Order, Products, Report, plan
 from engine.prediction.predictor import Predictor, answers
 from engine.prediction.ranks import Ranks, Run
-from engine.prediction.scene import SceneRun
-from imagery import DataError, Source, find_rasters
-from imagery.mosaic import cropped
-from imagery.raster_file import Window
+from engine.prediction.scene import Scene, SceneRun
+from imagery import DataError, Source, find_rasters, limit_cache
+from imagery.raster_file import CACHE_MEGABYTES
 from imagery.sources import SourceLike
-from imagery.tiling import Block
+
+SMALLEST_CACHE, LARGEST_CACHE = 32, 768  # Megabytes.
 
 
 def predict_files(
@@ -35,12 +33,13 @@ def predict_files(
     An input that fails doesn't stop the others: see the report's `failed`. Under torchrun, every rank calls this.
     """
     ranks, ledger, products = Ranks(), Ledger(Path(output)), products or Products()
-    polygonizers = [handler for handler in handlers if isinstance(handler, FrameFieldPolygonizerCallback)]
+    polygonizers = [handler for handler in handlers if isinstance(handler, PolygonizerCallback)]
     if len(polygonizers) > 1:
         raise ValueError("give one polygonizer handler; for other methods, save the maps and run `mansard polygonize`")
     others = [handler for handler in handlers if handler not in polygonizers]
     observers = Observers(others, ranks, ledger.output)
     report = Report()
+    predictor.check_boxes(products.boxes is not None)
     sources = _find_sources(inputs, ledger, report)
     if predictor.is_classifier:
         if products.maps or products.polygons or products.area:
@@ -51,9 +50,11 @@ def predict_files(
     jobs = ranks.gather(None if ranks.rank else plan(order, sources, report))[0] or []
     report = Report() if ranks.rank else report
     shared, own = ranks.deal([job.pixels for job in jobs], smallest_to_share=predictor.window**2)
-    together = [] if ranks.rank else [SceneRun(jobs[index], order, report) for index in shared]
-    alone = [SceneRun(jobs[index], order, report) for index in own]
-    with observers.watching(sum(len(scene.tiles) for scene in together + alone)):
+    kind = _scene_class(predictor)
+    together = [] if ranks.rank else [kind(jobs[index], order, report) for index in shared]
+    alone = [kind(jobs[index], order, report) for index in own]
+    shared_bytes = max((job.mosaic.bytes_to_cache(predictor.window) for job in jobs), default=0)
+    with _block_cache(shared_bytes), observers.watching(sum(len(scene.tiles) for scene in together + alone)):
         if ranks.rank:
             ranks.serve(predictor.run)
         else:
@@ -62,6 +63,24 @@ def predict_files(
         _run_scenes(alone, predictor.run, 1, observers)
     report.stopped = observers.state.stop_reason
     return Report.join(ranks.gather(report))
+
+
+def _scene_class(predictor: Predictor) -> type[Scene]:
+    if not predictor.gives_objects:
+        return SceneRun
+    from engine.prediction.object_scene import ObjectSceneRun  # It imports torch, which an export does without.
+
+    return ObjectSceneRun
+
+
+@contextmanager
+def _block_cache(needed_bytes: int) -> Iterator[None]:
+    """Tiles are read once, so a larger cache would only fill up. Strips that don't fit are decoded again and again."""
+    limit_cache(min(SMALLEST_CACHE + needed_bytes * 5 // 4 // 2**20, LARGEST_CACHE))
+    try:
+        yield
+    finally:
+        limit_cache(CACHE_MEGABYTES)
 
 
 def _find_sources(inputs: SourceLike | Iterable[SourceLike], ledger: Ledger, report: Report) -> list[Source]:
@@ -83,9 +102,14 @@ def _find_sources(inputs: SourceLike | Iterable[SourceLike], ledger: Ledger, rep
     return sources
 
 
-def _run_scenes(scenes: list[SceneRun], run: Run, runners: int, observers: Observers) -> None:
+def _run_scenes(scenes: list[Scene], run: Run, runners: int, observers: Observers) -> None:
     """One stream of windows runs through all the scenes, so the network goes on while a scene's files are closed."""
-    work = (((scene, tile), scene.read, tile) for scene in scenes for tile in scene.tiles if not scene.is_closed)
+    work = (
+        ((scene, tile), scene.read, tile, scene.given(tile))
+        for scene in scenes
+        for tile in scene.tiles
+        if not scene.is_closed
+    )
     scene = None
     try:
         with closing(answers(work, run, runners)) as stream:
@@ -99,31 +123,16 @@ def _run_scenes(scenes: list[SceneRun], run: Run, runners: int, observers: Obser
                     finished = scene.add(tile, future.result())
                 observers.advance(scene.job.name)
                 if finished and observers.want_batches:
-                    observers.batch_done(*_as_batch(scene, future.result().image, *finished))
+                    observers.batch_done(*scene.as_batch(tile, future.result(), finished))
     finally:
         if scene:
             scene.close()
 
 
 @contextmanager
-def _failing_alone(scene: SceneRun) -> Iterator[None]:
+def _failing_alone(scene: Scene) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
         scene.report.failed[scene.job.name] = str(error)
         scene.close()
-
-
-def _as_batch(scene: SceneRun, image: np.ndarray, block: Block, valid: np.ndarray) -> tuple[dict[str, Any], ...]:
-    """A block as handlers see it: a batch of one, so that each pixel of the scene comes by once."""
-    height, width = valid.shape
-    batch = {
-        "image": image[None, :, :height, :width],
-        "valid": valid[None],
-        "path": [scene.job.name],
-        "row": [block.row],
-        "col": [block.col],
-        "grid": [cropped(scene.mosaic.grid, Window(block.row, block.col, height, width))],
-    }
-    maps = block.maps[None]
-    return batch, {"seg": maps[:, :-4], "crossfield": maps[:, -4:]} if scene.legend.has_field else {"seg": maps}

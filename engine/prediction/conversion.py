@@ -26,6 +26,11 @@ class ExportError(ValueError):
 class Converter:
     def __init__(self, bundle: Bundle) -> None:
         card = self.card = bundle.card
+        if card.finds_objects:
+            raise ExportError(
+                f"a model of the task {card.task} can't be exported to ONNX: "
+                "`mansard predict` runs its checkpoint, with PyTorch"
+            )
         self.module = bundle.network().eval()
         crop = card.crop_size or USUAL_CROP
         if card.task == "classification":

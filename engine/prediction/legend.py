@@ -16,11 +16,17 @@ class Legend:
         self.band_names = network.outputs
         self.classes = dict(zip(card.label_values, card.class_names, strict=True))
         self.colours = dict(zip(self.classes, class_colours(len(self.classes)), strict=True))
-        self.finds_objects = len(self.classes) == 2 and "interior" in self.band_names
+        self.finds_objects = card.finds_objects or (len(self.classes) == 2 and "interior" in self.band_names)
         self.has_field = card.task == "frame_field" and FIELD_BANDS[0] in self.band_names
         if card.task == "frame_field" and not self.finds_objects:
             raise ValueError(f"the model predicts only {', '.join(self.band_names)}, and a map needs the interior")
-        if threshold is not None and (len(self.classes) > 2 or card.task == "classification"):
+        if threshold is not None and card.task == "polygon_rnn":
+            raise ValueError("a PolygonRNN outlines every box, and has no score for a threshold")
+        if (
+            threshold is not None
+            and not card.finds_objects
+            and (len(self.classes) > 2 or card.task == "classification")
+        ):
             raise ValueError(f"a threshold needs a segmentation model of two classes; this one has {len(self.classes)}")
         if threshold is not None and not 0 < threshold < 1:
             raise ValueError(f"the threshold must lie between 0 and 1, not {threshold}")

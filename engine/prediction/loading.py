@@ -57,7 +57,12 @@ def _from_checkpoint(path: Path, digest: str, device: str, runtime: str, trust: 
     from engine.bundle import load_bundle
     from engine.prediction.conversion import Converter, ExportError
 
-    converter = Converter(load_bundle(path, trust=trust))
+    bundle = load_bundle(path, trust=trust)
+    if bundle.finds_objects and runtime != "onnx":
+        from engine.prediction.object_network import object_network
+
+        return object_network(bundle, device)
+    converter = Converter(bundle)
     if not wants_onnx:
         return converter.pytorch(device)
     try:

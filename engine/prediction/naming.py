@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from engine.files import safe_name
@@ -28,12 +28,17 @@ def distinct_stems(sources: Sequence[Source]) -> list[str]:
 
 
 class Namer:
-    def __init__(self, ledger: Ledger, sources: Sequence[Source]) -> None:
-        self._ledger, self._taken = ledger, set[str]()
-        inputs = [file for source in sources for file in source.files]
-        # Beside the inputs lie the user's labels and other imagery, which may well have our outputs' names.
+    def __init__(self, ledger: Ledger, sources: Sequence[Source], layers: Sequence[str | Path] = ()) -> None:
+        """`layers` are the vector files that the run reads, which an earlier one may have written."""
+        here = [Path(path).resolve() for path in layers if Path(path).resolve().parent == ledger.output.resolve()]
+        self._ledger, self._taken = ledger, {path.name.casefold() for path in here}
+        self._beside_inputs = False
+        self.protect(file for source in sources for file in source.files)
+
+    def protect(self, inputs: Iterable[Path]) -> None:
+        """Beside the inputs lie the user's labels and other imagery, which may well have our outputs' names."""
         folders = {folder for file in inputs for folder in (file.parent, file.resolve().parent)}
-        self._beside_inputs = ledger.output.resolve() in {folder.resolve() for folder in folders}
+        self._beside_inputs |= self._ledger.output.resolve() in {folder.resolve() for folder in folders}
 
     def reserve(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
         """A path for each suffix, all with one stem: the given one, if that is free."""

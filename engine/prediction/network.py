@@ -19,7 +19,8 @@ INPUT, OUTPUT = "image", "output"
 @dataclass(frozen=True)
 class Network:
     # From raw float32 N×C×H×W pixels of any size, with NaN for no data, to N×K×H×W maps or a classifier's N×K scores.
-    run: Callable[[np.ndarray], np.ndarray]
+    # For an object model, see `object_network`.
+    run: Callable[..., Any]
     card: Card
     outputs: list[str]  # The name of each of the K channels.
     window: int  # The window size that suits it.

@@ -68,13 +68,15 @@ class Observers:
             log.info("%d%% done, %s left: %s", 100 * self._done / self._total, left, name)
             self._shown = now
 
-    def batch_done(self, batch: Mapping[str, Any], outputs: Mapping[str, np.ndarray]) -> None:
+    def batch_done(self, batch: Mapping[str, Any], outputs: Mapping[str, np.ndarray] | list[Any]) -> None:
         import torch
 
         state = self.state
         state.device = torch.device("cpu")
         state.batch, state.outputs = (
             {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in part.items()}
+            if isinstance(part, Mapping)
+            else part
             for part in (batch, outputs)
         )
         self._events.emit(Event.PREDICT_BATCH_END, state)

@@ -5,17 +5,19 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import shapely
 
-from callbacks.polygonizers import FrameFieldPolygonizerCallback
+import callbacks
+from callbacks.polygonizers import FrameFieldPolygonizerCallback, PolygonizerCallback
 from engine.errors import suggestion
 from engine.events import name_of
 from engine.prediction.area import Area
-from engine.prediction.ledger import Ledger, fingerprint, stamp
+from engine.prediction.box_layer import BoxLayer
+from engine.prediction.ledger import Ledger, files_behind, fingerprint, stamp
 from engine.prediction.legend import Legend
 from engine.prediction.naming import Namer, distinct_stems
 from engine.prediction.predictor import Predictor
@@ -36,6 +38,7 @@ class Products:
     separate: bool = False  # Don't join sheets that adjoin.
     overwrite: bool = False  # Redo what is finished.
     variant: str = ""  # Whatever else a finished output must have been made with, such as the handlers' settings.
+    boxes: str | Path | None = None  # A vector file of the boxes that a PolygonRNN outlines.
 
     def outlined(self, legend: Legend) -> dict[int, str]:
         """The names of the classes that get polygons, by index."""
@@ -60,7 +63,9 @@ class Job:
     name: str
     mosaic: Mosaic
     key: str
-    sheets: dict[int, list[Path]]  # By the sheet's index: its classes, its preview, and its maps if they are wanted.
+    # By the sheet's index: its classes, its preview, and its maps if they are wanted. An object model has one entry
+    # for all sheets: its layer and its preview.
+    sheets: dict[int, list[Path]]
     polygons: Path | None
     polygons_key: str
 
@@ -99,32 +104,52 @@ class Order:
         predictor: Predictor,
         products: Products,
         ledger: Ledger,
-        polygonizer: FrameFieldPolygonizerCallback | None,
+        polygonizer: PolygonizerCallback | None,
         handlers: Sequence[Any],
     ) -> None:
         self.predictor, self.products, self.ledger = predictor, products, ledger
         self.outlined = products.outlined(predictor.legend)
         self.area = Area(products.area) if products.area else None
-        self.polygonizer = polygonizer or FrameFieldPolygonizerCallback()
+        if predictor.gives_objects and (products.maps or not self.outlined):
+            raise ValueError("an object model gives a layer and no rasters, so --maps and --no-polygons don't apply")
+        if products.boxes and products.polygons not in (None, True):
+            raise ValueError("--polygons doesn't apply to --boxes: every box is outlined")
+        self.boxes = BoxLayer(products.boxes, list(self.outlined.values())) if products.boxes else None
+        kind = polygonizer_class(predictor)
+        self.polygonizer = polygonizer or kind()
+        if not isinstance(self.polygonizer, kind):
+            raise ValueError(f"this model's polygonizer handler is {kind.__name__}, not {name_of(self.polygonizer)}")
         if predictor.legend.threshold != 0.5:
             self.polygonizer = copy.copy(self.polygonizer)
             self.polygonizer.options = {"threshold": predictor.legend.threshold, **self.polygonizer.options}
         shapes = self.area and shapely.to_wkb(self.area.polygons(None)).tolist()
         self.key = fingerprint(predictor.settings, shapes, list(map(name_of, handlers)), products.variant)
         self.polygons_key = fingerprint(self.outlined, self.polygonizer.method, self.polygonizer.options)
+        if predictor.gives_objects:
+            self.key = fingerprint(self.key, self.polygons_key, self.boxes and self.boxes.key)
+
+
+def polygonizer_class(predictor: Predictor) -> Any:
+    return callbacks.ModPolymapperPolygonizerCallback if predictor.gives_objects else FrameFieldPolygonizerCallback
 
 
 def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
     opened = _open_all(order.predictor, sources, report)
     if order.area and opened:
         opened = _within(order.area, opened)
-    rasters, namer = list(opened), Namer(order.ledger, sources)
+    read_layers = [path for path in (order.products.area, order.products.boxes) if path]
+    rasters, namer = list(opened), Namer(order.ledger, sources, read_layers)
+    namer.protect(file for raster in rasters for file in files_behind(raster))
     groups = [[index] for index in range(len(rasters))] if order.products.separate else group_sheets(rasters)
     layers = (f"mosaic-{number}" if number > 1 else "mosaic" for number in itertools.count(1))
     jobs = []
     for group in groups:
         sheets = [rasters[index] for index in group]
-        if len(sheets) == 1:
+        if order.predictor.gives_objects:
+            stem = opened[sheets[0]] if len(sheets) == 1 else next(layers)
+            own = namer.reserve(stem, [order.polygonizer.suffix, SUFFIXES[1]])
+            job = replace(_job(order, sheets, [], own[0]), sheets={0: own}, polygons=None)
+        elif len(sheets) == 1:
             *paths, layer = namer.reserve(opened[sheets[0]], [*SUFFIXES, order.polygonizer.suffix])
             job = _job(order, sheets, [paths], layer)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,11 @@ from imagery.pictures import read_picture
 from imagery.sources import SourceLike
 from imagery.tiling import Blender, Tile, Tiling, spans
 
+if TYPE_CHECKING:
+    from imagery import Objects
+
 OVERLAP = 64
+OBJECT_OVERLAP, LEAST_OBJECT_OVERLAP = 128, 8
 Reader = Callable[[int, int, int, int], np.ndarray]
 Key = TypeVar("Key")
 
@@ -30,7 +34,7 @@ class Answer(NamedTuple):
     """A window's pixels, and what the network made of them: nothing, if they are all nodata."""
 
     image: np.ndarray
-    maps: np.ndarray | None
+    maps: Any  # Or an object model's `Objects`.
 
 
 class Predictor:
@@ -42,6 +46,7 @@ class Predictor:
         overlap: the pixels that neighbouring windows share.
         tta: average over the eight flips and turns.
         threshold: for a model of two classes, the probability above which a pixel has the second.
+            For an object model, the score that an object must reach.
         resample: bring scenes to the pixel size of training.
     """
 
@@ -62,9 +67,18 @@ class Predictor:
         self.preprocessing = Preprocessing.from_dict(self.network.card.preprocessing)
         self.legend = Legend(self.network, threshold)
         self.window = self.network.window if window is None else window
-        self.overlap = min(OVERLAP, self.window // 2) if overlap is None else overlap
+        usual_overlap = OBJECT_OVERLAP if self.gives_objects else OVERLAP
+        self.overlap = min(usual_overlap, self.window // 2) if overlap is None else overlap
         self.tta, self.resample = tta, resample
         spans(1, self.window, self.overlap)  # Refuses a wrong pair now.
+        if self.gives_objects and tta:
+            raise ValueError("tta averages maps, and an object model gives none")
+        if self.gives_objects and self.overlap < LEAST_OBJECT_OVERLAP:
+            raise ValueError(f"objects are joined where windows overlap, which needs {LEAST_OBJECT_OVERLAP} px or more")
+
+    @property
+    def gives_objects(self) -> bool:
+        return self.network.card.finds_objects
 
     @property
     def is_classifier(self) -> bool:
@@ -82,15 +96,28 @@ class Predictor:
         `image` is C×H×W raw values, with NaN or a mask for no data, or else a raster. The maps of a raster are on the
         grid of `open(image)`. They are held in memory: `predict_files` writes those of any size.
         """
+        if self.gives_objects:
+            raise ValueError("an object model gives no maps or labels: call `objects`")
+        if not self.is_classifier:
+            return self._assemble(*self._reader(image))
         if isinstance(image, np.ndarray):
-            pixels = self._checked(image)
-            if self.is_classifier:
-                return self.run(_resized(pixels, self.preprocessing.size)[None])[0]
-            return self._assemble(lambda row, col, h, w: pixels[:, row : row + h, col : col + w], *pixels.shape[1:])
-        if self.is_classifier:
-            return self.run(read_picture(image, self.preprocessing)[None])[0]
-        raster = self.open(image)
-        return self._assemble(raster.read, raster.height, raster.width)
+            return self.run(_resized(self._checked(image), self.preprocessing.size)[None])[0]
+        return self.run(read_picture(image, self.preprocessing)[None])[0]
+
+    def objects(self, image: np.ndarray | SourceLike, boxes: "Objects | None" = None) -> "Objects":
+        """An object model's objects, in the pixels that `maps` would have. A PolygonRNN outlines `boxes`."""
+        from engine.prediction.object_search import search
+
+        self.check_boxes(boxes is not None)
+        if not self.gives_objects:
+            raise ValueError(f"a model of the task {self.network.card.task} gives no objects: call `maps` or `labels`")
+        return search(self, *self._reader(image), boxes)
+
+    def check_boxes(self, are_given: bool) -> None:
+        if (task := self.network.card.task) == "polygon_rnn" and not are_given:
+            raise ValueError("a PolygonRNN doesn't find objects, but outlines boxes: give them with --boxes LAYER")
+        if task != "polygon_rnn" and are_given:
+            raise ValueError(f"boxes are for a PolygonRNN to outline, and this model's task is {task}")
 
     def labels(self, image: np.ndarray | SourceLike) -> np.ndarray:
         """H×W label values as in the training data, and `legend.nodata` where there is no data."""
@@ -106,15 +133,25 @@ class Predictor:
     def tiling(self, height: int, width: int) -> Tiling:
         return Tiling(height, width, self.window, self.overlap)
 
-    def run(self, images: np.ndarray) -> np.ndarray:
+    def run(self, images: np.ndarray, *given: Any) -> Any:
         """The network's answer to one N×C×H×W batch."""
         images = np.ascontiguousarray(images)
+        if self.gives_objects:
+            return self.network.run(images, *given)
         answer = (
             average_views(self.network.run, images, self.legend.has_field) if self.tta else self.network.run(images)
         )
         if not np.isfinite(answer.sum()):
             raise ValueError("the network gives inf or NaN: its weights are broken, or the pixel values are extreme")
         return answer
+
+    def _reader(self, image: np.ndarray | SourceLike) -> tuple[Reader, int, int]:
+        """With the height and the width."""
+        if isinstance(image, np.ndarray):
+            pixels = self._checked(image)
+            return lambda row, col, h, w: pixels[:, row : row + h, col : col + w], pixels.shape[1], pixels.shape[2]
+        raster = self.open(image)
+        return raster.read, raster.height, raster.width
 
     def _checked(self, image: np.ndarray) -> np.ndarray:
         bands = self.preprocessing.band_names
@@ -128,7 +165,7 @@ class Predictor:
 
     def _assemble(self, read: Reader, height: int, width: int) -> np.ndarray:
         whole = np.full((len(self.legend.band_names), height, width), np.nan, np.float32)
-        work = ((tile, read, tile) for tile in self.tiling(height, width))
+        work = ((tile, read, tile, ()) for tile in self.tiling(height, width))
         with closing(Blender()) as blender, closing(answers(work, self.run)) as stream:
             for tile, future in stream:
                 image, maps = future.result()
@@ -148,17 +185,22 @@ def _resized(image: np.ndarray, size: tuple[int, int] | None) -> np.ndarray:
 
 
 def answers(
-    work: Iterable[tuple[Key, Reader, Tile]], run: Callable[[np.ndarray], np.ndarray], runners: int = 1
+    work: Iterable[tuple[Key, Reader, Tile, tuple[Any, ...]]], run: Callable[..., Any], runners: int = 1
 ) -> Generator[tuple[Key, Future[Answer]], None, None]:
-    """Read and run windows a little ahead of the caller, each stage in a thread of its own, and yield them in order."""
+    """Read and run windows a little ahead of the caller, each stage in a thread of its own, and yield them in order.
 
-    def answer(reading: Future[np.ndarray]) -> Answer:
+    The last item of each piece of work is what `run` is given beside the pixels.
+    """
+
+    def answer(reading: Future[np.ndarray], given: tuple[Any, ...]) -> Answer:
         image = reading.result()
-        return Answer(image, None if np.isnan(image[0]).all() else run(image[None])[0])
+        return Answer(image, None if np.isnan(image[0]).all() else run(image[None], *given)[0])
 
     reader, runner = ThreadPoolExecutor(1, "read"), ThreadPoolExecutor(runners, "network")
     try:
-        started = ((key, runner.submit(answer, reader.submit(read, *tile.window))) for key, read, tile in work)
+        started = (
+            (key, runner.submit(answer, reader.submit(read, *tile.window), given)) for key, read, tile, given in work
+        )
         ahead = deque(itertools.islice(started, runners + 1))
         while ahead:
             ahead.extend(itertools.islice(started, 1))

@@ -13,11 +13,24 @@ class LoggedModel:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
 
-    def predict(self, model_input: np.ndarray, params: dict[str, Any] | None = None) -> np.ndarray:
-        """Label values for raw (N×)C×H×W pixels or, with the parameter `maps`, the probabilities."""
+    def predict(self, model_input: np.ndarray, params: dict[str, Any] | None = None) -> Any:
+        """Label values for raw (N×)C×H×W pixels or, with the parameter `maps`, the probabilities.
+
+        An object model gives a record for each object, in pixels. A PolygonRNN can't be given its boxes here.
+        """
+        if self.predictor.gives_objects:
+            return self._records(np.asanyarray(model_input))
         predict = self.predictor.maps if (params or {}).get("maps") else self.predictor.labels
         images = np.asanyarray(model_input)
         return np.stack([predict(image) for image in images]) if images.ndim == 4 else predict(images)
+
+    def _records(self, images: np.ndarray) -> list[dict[str, Any]]:
+        names = self.predictor.network.card.class_names
+        return [
+            {"image": index, "class": names[label], "score": float(score), "polygon": polygon.wkt}
+            for index, found in enumerate(map(self.predictor.objects, images if images.ndim == 4 else [images]))
+            for label, score, polygon in zip(found.labels, found.scores, found.polygons, strict=True)
+        ]
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> LoggedModel:

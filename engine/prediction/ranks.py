@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
-Run = Callable[[np.ndarray], np.ndarray]
+Run = Callable[..., Any]
 
 
 class Ranks:
@@ -49,12 +49,12 @@ class Ranks:
         for rank in range(self.size):
             free.put(rank)
 
-        def run_anywhere(images: np.ndarray) -> np.ndarray:
+        def run_anywhere(*inputs: Any) -> Any:
             rank = free.get()
             try:
                 if rank == 0:
-                    return run(images)
-                _send(images, rank)
+                    return run(*inputs)
+                _send(inputs, rank)
                 answer = _receive(rank)
             finally:
                 free.put(rank)
@@ -67,9 +67,9 @@ class Ranks:
             _send(None, rank)
 
     def serve(self, run: Run) -> None:
-        while (images := _receive(0)) is not None:
+        while (inputs := _receive(0)) is not None:
             try:
-                answer: Any = run(images)
+                answer: Any = run(*inputs)
             except ValueError as error:  # It concerns one scene, which rank 0 reports.
                 answer = str(error)
             _send(answer, 0)

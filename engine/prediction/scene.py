@@ -4,28 +4,74 @@ import logging
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from typing import Any
 
 import numpy as np
 
+from callbacks.polygonizers import FrameFieldPolygonizerCallback
 from engine.prediction.plan import Job, Order, Report
 from engine.prediction.predictor import Answer
 from engine.prediction.sheets import SheetWriter
 from engine.prediction.spool import Spool
 from imagery import DataError
-from imagery.mosaic import extent, touches
+from imagery.mosaic import cropped, extent, touches
 from imagery.raster_file import Window
 from imagery.tiling import Blender, Block, Tile
 
 log = logging.getLogger(__name__)
 
 
-class SceneRun:
+class Scene:
     """Give `add` the answer to each of the `tiles`, in order. To give up before the last, call `close`."""
+
+    tiles: list[Tile]
 
     def __init__(self, job: Job, order: Order, report: Report) -> None:
         self.job, self.order, self.report = job, order, report
         self.mosaic, self.legend, self.ledger, self.area = job.mosaic, order.predictor.legend, order.ledger, order.area
         self.is_closed = False
+
+    def read(self, *window: int) -> np.ndarray:
+        if self.area and not self.area.touches(self.mosaic.grid, Window(*window)):
+            return np.full((1, 1, 1), np.nan, np.float32)
+        return self.mosaic.read(*window)
+
+    def given(self, tile: Tile) -> tuple[Any, ...]:
+        """What the network needs beside a window's pixels."""
+        return ()
+
+    def add(self, tile: Tile, answer: Answer) -> Any:
+        """Return what `as_batch` needs, or something false where there is nothing for handlers to see."""
+        raise NotImplementedError
+
+    def as_batch(self, tile: Tile, answer: Answer, finished: Any) -> tuple[dict[str, Any], Any]:
+        """The batch and the outputs that handlers see."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.report.failed.update({self.mosaic.sheets[i].name: why for i, why in dict(self.mosaic.failures).items()})
+
+    def _batch(self, window: Window, image: np.ndarray, valid: np.ndarray) -> dict[str, Any]:
+        return {
+            "image": image[None, :, : window.height, : window.width],
+            "valid": valid[None],
+            "path": [self.job.name],
+            "row": [window.row],
+            "col": [window.col],
+            "grid": [cropped(self.mosaic.grid, window)],
+        }
+
+    def _check_inputs(self) -> None:
+        if len(self.mosaic.failures) == len(self.mosaic.sheets):
+            raise DataError(self.mosaic.failures[0])
+
+
+class SceneRun(Scene):
+    """With a model that gives maps."""
+
+    def __init__(self, job: Job, order: Order, report: Report) -> None:
+        super().__init__(job, order, report)
         self._tiling = order.predictor.tiling(self.mosaic.grid.height, self.mosaic.grid.width)
         # A sheet's first pixels may be interpolated from those before them.
         self._extents = np.array([extent(sheet.grid, self.mosaic.grid) for sheet in self.mosaic.sheets])
@@ -54,11 +100,6 @@ class SceneRun:
             if (touched if tile.rows.stop > self._first_row else touched & self._unfinished).any():
                 yield tile
 
-    def read(self, *window: int) -> np.ndarray:
-        if self.area and not self.area.touches(self.mosaic.grid, Window(*window)):
-            return np.full((1, 1, 1), np.nan, np.float32)
-        return self.mosaic.read(*window)
-
     def _start(self) -> None:
         job = self.job
         self._blender = Blender(self.ledger.folder)
@@ -70,6 +111,7 @@ class SceneRun:
                 shutil.rmtree(self._spools, ignore_errors=True)
             spool = Spool(self._spools / job.key, self.mosaic.grid, self._tiling, self.legend, self._keeps_maps)
             self._spool = spool
+            assert isinstance(self.order.polygonizer, FrameFieldPolygonizerCallback)
             self._polygonizing = self.order.polygonizer.submit(spool, job.polygons, self.order.outlined)
             self._polygonizing.add_done_callback(lambda _: spool.abandon())
 
@@ -100,6 +142,12 @@ class SceneRun:
             self.close()
         return finished
 
+    def as_batch(self, tile: Tile, answer: Answer, finished: Any) -> tuple[dict[str, Any], Any]:
+        """The finished block as a batch of one, so that each pixel of the scene comes by once."""
+        block, valid = finished
+        batch, maps = self._batch(Window(block.row, block.col, *valid.shape), answer.image, valid), block.maps[None]
+        return batch, {"seg": maps[:, :-4], "crossfield": maps[:, -4:]} if self.legend.has_field else {"seg": maps}
+
     def _write(self, block: Block, valid: np.ndarray, sheets: list[int]) -> None:
         if self._spool and block.row >= self._first_row:
             self._spool.put(block, valid)
@@ -128,10 +176,6 @@ class SceneRun:
             if writer.is_empty:
                 log.warning("%s has no data to predict from, so its map is empty.", writer.sheet.name)
 
-    def _check_inputs(self) -> None:
-        if len(self.mosaic.failures) == len(self.mosaic.sheets):
-            raise DataError(self.mosaic.failures[0])
-
     def _finish(self) -> None:
         if self._spool and self._polygonizing and self.job.polygons:
             self._spool.advance(self.mosaic.grid.height)
@@ -144,8 +188,7 @@ class SceneRun:
                 self.ledger.finish([self.job.polygons], self.job.polygons_key)
 
     def close(self) -> None:
-        self.is_closed = True
-        self.report.failed.update({self.mosaic.sheets[i].name: why for i, why in dict(self.mosaic.failures).items()})
+        super().close()
         if self._spool and self._polygonizing:
             self._spool.abandon()
             wait([self._polygonizing])

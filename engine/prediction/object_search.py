@@ -1,0 +1,121 @@
+"""Going over a scene for its objects: which windows the network gets, and what becomes of its answers."""
+
+import logging
+from collections import defaultdict
+from contextlib import closing
+from typing import Any, Protocol
+
+import numpy as np
+import shapely
+
+from engine.prediction.predictor import Predictor, Reader, answers
+from engine.prediction.seams import Seams, concatenated
+from imagery.objects import Objects
+from imagery.tiling import Span, Tile
+from models.rings import MARGIN
+
+log = logging.getLogger(__name__)
+
+# An object near the threshold is decided by the window that sees it best, so the others must not hide their view.
+DOUBTFUL = 0.8
+
+
+class Search(Protocol):
+    """Objects come from the network in a window's pixels, and leave in the scene's."""
+
+    tiles: list[Tile]
+
+    def given(self, tile: Tile) -> tuple[Any, ...]:
+        """What the network needs beside the window's pixels."""
+
+    def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
+        """Take the answer to a tile, in their order, and return the objects that are now final."""
+
+    def finish(self) -> Objects: ...
+
+
+class Detecting:
+    """The network goes over the whole scene, and each object that reaches `threshold` is given once."""
+
+    def __init__(self, predictor: Predictor, height: int, width: int, threshold: float) -> None:
+        self.tiles, self._threshold = list(predictor.tiling(height, width)), threshold
+        self._seams = Seams(predictor.overlap, are_boxes=predictor.network.card.task == "detection")
+
+    def given(self, tile: Tile) -> tuple[Any, ...]:
+        return (DOUBTFUL * self._threshold,)
+
+    def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
+        return self._sure(self._seams.add(tile, _placed(found, tile, image)))
+
+    def finish(self) -> Objects:
+        return self._sure(self._seams.settle())
+
+    def _sure(self, found: Objects) -> Objects:
+        return found[found.scores >= self._threshold]
+
+
+class Outlining:
+    """Each box whose centre lies in the scene is outlined once, in a window that holds all of it."""
+
+    def __init__(self, boxes: Objects, height: int, width: int, window: int) -> None:
+        centres = (boxes.boxes[:, :2] + boxes.boxes[:, 2:]) / 2
+        inside = ((centres >= 0) & (centres < (width, height))).all(1)
+        corners = boxes.boxes.clip(0, (width, height) * 2)
+        sizes = corners[:, 2:] - corners[:, :2]
+        fits = sizes.max(1, initial=0) <= window
+        self._too_large = Objects.of(shapely.box(*corners.T), boxes.labels, boxes.scores)[inside & ~fits]
+        self._boxes, self._labels, self._scores = corners, boxes.labels, boxes.scores
+        self.count = int(inside.sum())
+
+        cells = defaultdict(list)
+        for index in np.flatnonzero(inside & fits):
+            cells[tuple(centres[index, ::-1] // window)].append(index)
+        # The network looks a little beyond a box, and interpolates.
+        starts = (corners[:, :2] - MARGIN * sizes - 2).clip(0).astype(int)
+        stops = np.ceil(corners[:, 2:] + MARGIN * sizes + 2).clip(0, (width, height)).astype(int)
+        self._members: dict[Tile, list[int]] = defaultdict(list)
+        for _, members in sorted(cells.items()):
+            (left, top), (right, bottom) = starts[members].min(0).tolist(), stops[members].max(0).tolist()
+            self._members[Tile(Span(top, bottom, bottom), Span(left, right, right))] += members
+        # A scene with no box still has its one turn, in which its empty layer is written.
+        self.tiles = list(self._members) or [Tile(Span(0, 1, 1), Span(0, 1, 1))]
+
+    def given(self, tile: Tile) -> tuple[Any, ...]:
+        return 0.0, [self._boxes[self._members[tile]] - (tile.cols.start, tile.rows.start) * 2]
+
+    def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
+        members = self._members[tile]
+        return _placed(Objects.of(found.polygons, self._labels[members], self._scores[members]), tile, image)
+
+    def finish(self) -> Objects:
+        if len(self._too_large):
+            log.warning("%d boxes are longer than a window, and stay boxes: raise --window.", len(self._too_large))
+        return self._too_large
+
+
+def search(predictor: Predictor, read: Reader, height: int, width: int, boxes: Objects | None) -> Objects:
+    """All of a scene's objects at once."""
+    plan: Search = (
+        Detecting(predictor, height, width, predictor.legend.threshold)
+        if boxes is None
+        else Outlining(boxes, height, width, predictor.window)
+    )
+    with closing(answers(((tile, read, tile, plan.given(tile)) for tile in plan.tiles), predictor.run)) as stream:
+        answered = ((tile, *future.result()) for tile, future in stream)
+        parts = [plan.add(tile, image, found) for tile, image, found in answered if found is not None]
+    return concatenated([*parts, plan.finish()])
+
+
+def centres_of(objects: Objects) -> np.ndarray:
+    """A point inside each."""
+    return shapely.point_on_surface(objects.polygons)
+
+
+def _placed(found: Objects, tile: Tile, image: np.ndarray) -> Objects:
+    """In the scene's pixels, without what lies outside the window or on nodata."""
+    row, col, height, width = tile.window
+    found = found[shapely.area(found.polygons) > 0].cut_to(shapely.box(0, 0, width, height))
+    cols, rows = shapely.get_coordinates(centres_of(found)).clip(0, (width - 1, height - 1)).astype(int).T
+    found = found[~np.isnan(image[0, rows, cols])]
+    moved = shapely.transform(found.polygons, lambda points: np.add(points, (col, row)))
+    return Objects.of(moved, found.labels, found.scores)
