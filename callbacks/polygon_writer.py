@@ -34,7 +34,8 @@ def write_polygons(
     Objects are class 1. For a class map, only the classes in `class_names` are written, or else all, by number.
     """
     grid = source.grid
-    polygonizer = Polygonizer(grid.height, grid.width, source.band_names, grid.transform, grid.ground_matrix(), method)
+    transform, ground = tuple(grid.transform), grid.ground_matrix()
+    polygonizer = Polygonizer(grid.height, grid.width, source.band_names, transform, ground, method)
     if polygonizer.method.finds_objects:
         class_names = {1: list(class_names.values())[-1] if class_names else "building"}
     with VectorWriter(output, grid.crs, {"score": float, "class": str}) as writer:

@@ -112,7 +112,8 @@ def _agree_with_neighbour(ring: np.ndarray, first: int) -> None:
     for cut in cut_outline(border, False):
         if LOOSE_END < cut < length - LOOSE_END:
             ring[(origin + way * cut + behind) % count].rule = FORCED
-    for i, sample in enumerate(border):
+    for i in range(length):
+        sample: Record = border[i]
         if sample.curved:
             own = ring[(origin + way * i) % count]
             own.point, own.weight, own.curved = sample.point, sample.weight, True

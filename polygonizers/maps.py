@@ -81,5 +81,6 @@ def find_full_scale(blocks: Iterable[np.ndarray]) -> tuple[float, bool]:
 
 def _fill(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     valid = np.isfinite(values.sum(axis=0))
-    values[:, *np.nonzero(~valid)] = 0
+    rows, cols = np.nonzero(~valid)
+    values[:, rows, cols] = 0
     return valid, values

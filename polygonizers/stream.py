@@ -63,7 +63,7 @@ class Polygonizer:
         size = np.asarray(ASSUMED_PIXEL_SIZE if ground is None else ground, np.float64)
         self.method.ground = size if size.ndim == 2 else size * np.eye(2)
         if self.method.ground.shape != (2, 2) or not abs(np.linalg.det(self.method.ground)) > 0:
-            raise ValueError(f"a pixel can't have the size {ground} on the ground")
+            raise ValueError(f"a pixel can't have the size {size.tolist()} on the ground")
         self.method.read(np.zeros((len(band_names), 1, 1), np.float32), band_names)  # Fail now on wrong bands.
         self.rows_done = 0
         self._band_rows = min(TILE_ROWS, max(BAND_PIXELS // width, 64))

@@ -21,7 +21,8 @@ def split(height: np.ndarray, mask: np.ndarray, min_pixels: float) -> np.ndarray
     count, floor = len(floor), floor / PER_UNIT
     owner = np.arange(count, dtype=np.int32)
     deep, shallow, peak = borders[:, 0], borders[:, 1], borders[:, 2] / PER_UNIT
-    leak, length = np.exp(-peak / SOFTNESS), np.ones(len(peak))
+    leak = np.exp(-peak / SOFTNESS)
+    length: np.ndarray = np.ones(len(peak))
     while len(deep):
         # Basins are numbered from the deepest. Each joins one deeper neighbour, so a puddle never bridges two houses.
         pairs = np.maximum(deep, shallow).astype(np.int64) * count + np.minimum(deep, shallow)
