@@ -52,18 +52,20 @@ class Generators:
     """
 
     def __init__(self, seed: int, rank: int, device: torch.device) -> None:
-        self._key = seed, rank
+        self._seed, self._rank = seed, rank
         self._torch = [torch.default_generator]
         if device.type == "cuda":
             self._torch.append(torch.cuda.default_generators[device.index])
 
     def start(self) -> None:
-        seed_host(derive(*self._key, Draw.PROCESS))
+        seed_host(derive(self._seed, self._rank, Draw.PROCESS))
         self.seed(Draw.PROCESS)
 
-    def seed(self, *position: int) -> None:
+    def seed(self, draw: Draw, *position: int) -> None:
+        # An evaluation batch draws the same on whichever rank it lands.
+        rank = 0 if draw is Draw.EVAL else self._rank
         for generator in self._torch:
-            generator.manual_seed(derive(*self._key, *position))
+            generator.manual_seed(derive(self._seed, rank, draw, *position))
 
     def state_dict(self) -> dict[str, Any]:
         name, keys, *rest = np.random.get_state()

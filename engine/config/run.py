@@ -165,7 +165,8 @@ def _supplies_encoder(card: dict[str, Any] | None, config: Config) -> bool:
     """Whether `init_from` would overwrite pretrained weights anyway."""
 
     def backbones(block: Any) -> list[Any]:
-        return [(b["_target_"], b.get("encoder_name"), b.get("model_name")) for b, _ in targets.blocks_in(block, "")]
+        keys = "_target_", "encoder_name", "model_name", "backbone", "size"
+        return [[inner.get(key) for key in keys] for inner, _ in targets.blocks_in(block, "")]
 
     return card is not None and backbones(card["model"]) == backbones(config.model)
 
