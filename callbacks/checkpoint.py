@@ -101,7 +101,8 @@ class ModelCheckpoint(Handler):
         if monitor == "auto":
             monitor = "loss/val" if state.validates else None
         value = state.monitored(monitor, "ModelCheckpoint") if monitor else None
-        names, dropped = [], []
+        names: list[str] = []
+        dropped: list[str] = []
         if self.save_top_k and (on_schedule if monitor is None else value is not None and math.isfinite(value)):
             names, dropped = self._rank(state, value)
         if names or on_schedule or state.stop_reason or state.elapsed - self._saved_time >= self.seconds:

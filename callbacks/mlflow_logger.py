@@ -60,7 +60,7 @@ class MLFlowLogger(Logger):
         self._metrics: deque[tuple[str, float, int, int]] = deque(maxlen=METRICS_HELD)
         self._sending: list[tuple[str, float, int, int]] = []
         self._run: Run | None = None
-        self._courier = Courier(lambda: self._run and self._run.ping())
+        self._courier = Courier(lambda: self._run.ping() if self._run else None)
 
     @property
     def run_id(self) -> str | None:

@@ -52,7 +52,7 @@ class Feed:
 
     def _plan(self, epoch: int, limit: int | None) -> list[list[Key]]:
         seed = derive(self._seed, Draw.ORDER, epoch)
-        for sampler in self._sampler, getattr(self._sampler, "sampler", None):
+        for sampler in self._sampler, getattr(self._sampler, "sampler", self._sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
             if generator := getattr(sampler, "generator", None):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -81,7 +81,7 @@ def _join(device: torch.device) -> None:
 
 
 @cache
-def _gloo_group(everyone: dist.ProcessGroup) -> dist.ProcessGroup:
+def _gloo_group(everyone: dist.ProcessGroup) -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 

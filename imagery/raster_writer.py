@@ -56,7 +56,7 @@ class RasterWriter:
         """Store a C×h×w block. Blocks must not overlap."""
         with self._open(self.draft, "r+") as raster:
             raster.write(block, window=Window(col, row, block.shape[2], block.shape[1]))
-        self.written += np.count_nonzero(block != self.nodata)
+        self.written += int(np.count_nonzero(block != self.nodata))
 
     def save(self, path: Path) -> None:
         """Write the COG, and remove the draft."""

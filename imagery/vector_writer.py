@@ -89,7 +89,7 @@ class VectorWriter:
             raise ValueError(f"{self.path} has the fields {list(self._types)}, but was given {list(attributes)}")
         if not len(polygons):
             return
-        columns = [
+        columns: list[np.ndarray] = [
             np.broadcast_to(np.array(attributes[name], kind), len(polygons)) for name, kind in self._types.items()
         ]
         self._held.append([shapely.to_wkb(polygons), *columns])

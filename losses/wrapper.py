@@ -32,14 +32,17 @@ class LossWrapper(Loss):
             return self.loss_func(pred_batch, gt_batch, normalize=normalize)
         return super().forward(pred_batch, gt_batch, normalize)
 
+    def _norm_keeper(self) -> Any:
+        return self.loss_func if isinstance(self.loss_func, Loss) else super()
+
     def reset_norm(self) -> None:
-        (self.loss_func if isinstance(self.loss_func, Loss) else super()).reset_norm()
+        self._norm_keeper().reset_norm()
 
     def update_norm(self, pred_batch: Any, gt_batch: Any, nums: int) -> None:
-        (self.loss_func if isinstance(self.loss_func, Loss) else super()).update_norm(pred_batch, gt_batch, nums)
+        self._norm_keeper().update_norm(pred_batch, gt_batch, nums)
 
     def sync(self, world_size: int) -> None:
-        (self.loss_func if isinstance(self.loss_func, Loss) else super()).sync(world_size)
+        self._norm_keeper().sync(world_size)
 
     def check_activation(self, activation: str) -> None:
         if self.convention.scores == "logits":

@@ -1,12 +1,12 @@
-from .metrics import PolygonTally as PolygonTally
-from .metrics import compare_layers as compare_layers
-from .metrics import compare_polygons as compare_polygons
-from .metrics import score_polygons as score_polygons
 from .maps import FRAME_FIELD_BANDS as FRAME_FIELD_BANDS
 from .maps import Maps as Maps
 from .method import METHODS as METHODS
 from .method import Method as Method
 from .method import make_method as make_method
+from .metrics import PolygonTally as PolygonTally
+from .metrics import compare_layers as compare_layers
+from .metrics import compare_polygons as compare_polygons
+from .metrics import score_polygons as score_polygons
 from .stream import Polygonizer as Polygonizer
 from .stream import Polygons as Polygons
 from .stream import polygonize as polygonize

@@ -77,7 +77,8 @@ class Datasets:
                     dataset.request(keys)
 
     def augmentation(self) -> dict[str, nn.Module]:
-        config, built = self._config, {}
+        config = self._config
+        built: dict[str, nn.Module] = {}
         tests = [block.gpu_augmentation_list for block in config.test_dataset.values()]
         if any(operations != tests[0] for operations in tests):
             raise ConfigError("test_dataset: every region must have the same gpu_augmentation_list.")

@@ -55,7 +55,7 @@ def target_dimensions(dataset: Any) -> int | None:
 
 
 def band_count(dataset: Any) -> int | None:
-    shape = getattr(inputs_of(first_sample(dataset)), "shape", ())
+    shape: Any = getattr(inputs_of(first_sample(dataset)), "shape", ())
     return shape[0] if len(shape) == 3 else None
 
 
@@ -123,7 +123,6 @@ def equivalent_preprocessing(dataset: Any) -> Preprocessing | None:
     if not scaled or set(names) - {*_TO_TENSOR, "Resize", "Normalize"} or names.count("Normalize") > 1:
         return None
     bands, height, width = inputs_of(first_sample(dataset)).shape
-    mean, std = _normalization(steps, bands)
-    mean, std = tuple((255 * mean).tolist()), tuple((255 * std).tolist())
+    mean, std = (tuple((255 * values).tolist()) for values in _normalization(steps, bands))
     band_names = as_is(dataset).band_names
     return Preprocessing(band_names, "uint8", mean, std, (0.0,) * bands, (255.0,) * bands, size=(height, width))

@@ -87,7 +87,8 @@ class Converter:
             changed[..., LARGE_WINDOW:] = np.nan
             with contextlib.suppress(RuntimeError, AssertionError, ValueError):
                 self._run(self._noise(1, step, step))
-                is_local = np.allclose(*(self._run(strip)[..., :STRIDE] for strip in (plain, changed)), 1e-6, 0)
+                before, after = (self._run(strip)[..., :STRIDE] for strip in (plain, changed))
+                is_local = np.allclose(before, after, 1e-6, 0)
                 return step, max(LARGE_WINDOW if is_local else USUAL_CROP, crop)
         size = _round_up(crop, multiple)  # Such as a ViT, which takes only one size.
         return size, size

@@ -86,7 +86,7 @@ class _Rewriter:
     def _convolve_doubled(self, small: str, kernel: np.ndarray, bias: Sequence[str]) -> str:
         """A 2×2 kernel for each parity of row and column; the results interleave, with a pixel to spare all round."""
         merged = np.einsum("pak,qbl,oikl->pqoiab", _MERGED_TAPS, _MERGED_TAPS, kernel, optimize=True)
-        biases = [self._add("Concat", *bias * 4, axis=0)] if bias else []  # type: ignore[operator]
+        biases = [self._add("Concat", *list(bias) * 4, axis=0)] if bias else []
         phases = self._add("Conv", small, merged.reshape(-1, *merged.shape[3:]), *biases, pads=[1] * 4)
         whole = self._add("DepthToSpace", phases, blocksize=2)
         return self._add("Slice", whole, np.array([1, 1]), np.array([-1, -1]), np.array([2, 3]))

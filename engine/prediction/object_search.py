@@ -76,7 +76,7 @@ class Outlining:
         self._members: dict[Tile, list[int]] = defaultdict(list)
         for _, members in sorted(cells.items()):
             (left, top), (right, bottom) = starts[members].min(0).tolist(), stops[members].max(0).tolist()
-            self._members[Tile(Span(top, bottom, bottom), Span(left, right, right))] += members
+            self._members[Tile(Span(top, bottom, bottom), Span(left, right, right))] += map(int, members)
         # A scene with no box still has its one turn, in which its empty layer is written.
         self.tiles = list(self._members) or [Tile(Span(0, 1, 1), Span(0, 1, 1))]
 

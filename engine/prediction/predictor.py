@@ -181,7 +181,7 @@ def _resized(image: np.ndarray, size: tuple[int, int] | None) -> np.ndarray:
     """With the filter that pictures are read through, which is Pillow's bilinear one."""
     if size is None or size == image.shape[1:]:
         return image
-    return np.stack([Image.fromarray(band).resize(size[::-1], Image.Resampling.BILINEAR) for band in image])
+    return np.array([Image.fromarray(band).resize(size[::-1], Image.Resampling.BILINEAR) for band in image])
 
 
 def answers(

@@ -33,8 +33,15 @@ class SheetWriter:
         )
         self._maps = None
         if len(paths) > 2:
-            storage = {"scales": legend.scales, "offsets": legend.offsets}
-            self._maps = RasterWriter(_draft(paths[2]), sheet.grid, legend.band_names, "uint8", NO_MAP, **storage)
+            self._maps = RasterWriter(
+                _draft(paths[2]),
+                sheet.grid,
+                legend.band_names,
+                "uint8",
+                NO_MAP,
+                scales=legend.scales,
+                offsets=legend.offsets,
+            )
 
     def add(self, block: Block, valid: np.ndarray | None = None) -> None:
         """Write the pixels whose centres the block holds. `valid` spares a second reading where the grids agree."""

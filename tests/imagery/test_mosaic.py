@@ -43,6 +43,13 @@ def test_sheets_off_the_lattice_or_coarser_leave_no_gap(sheet, write_raster):
     assert not np.isnan(mosaic.read(0, 0, 30, 120)).any()
 
 
+def test_only_strips_need_a_cache(sheet):
+    assert Mosaic([sheet("tiles.tif", 0, 0, tiled=True, blockxsize=16, blockysize=16)]).bytes_to_cache(10) == 0
+    strips = sheet("strips.tif", 0, 0)
+    assert Mosaic([strips]).bytes_to_cache(10) == 2 * 10 * 40
+    assert Mosaic([strips], pixel_size=1).bytes_to_cache(10) == 2 * 20 * 40
+
+
 def test_what_stays_apart(sheet, write_raster):
     first = sheet("a.tif", 0, 0)
     plain = [

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import rasterio.shutil
 import shapely
 
 from engine import Event, on
@@ -111,12 +112,15 @@ def test_an_output_is_skipped_only_while_nothing_has_changed(tmp_path, model, sc
 
 
 def test_a_vrt_is_redone_when_its_source_changes(tmp_path, model, scene, noise):
-    import rasterio.shutil
-
     rasterio.shutil.copy(scene("a.tif", noise(20, 20)), tmp_path / "v.vrt", driver="VRT")
     assert predict_files(model(), tmp_path / "v.vrt", tmp_path / "out").written
     os.utime(tmp_path / "a.tif", ns=(0, 1))
     assert predict_files(model(), tmp_path / "v.vrt", tmp_path / "out").written
+
+
+def test_the_source_of_a_vrt_is_not_overwritten(tmp_path, model, scene, noise):
+    rasterio.shutil.copy(scene("tiles/a.tif", noise(20, 20)), tmp_path / "a.vrt", driver="VRT")
+    assert predict_files(model(), tmp_path / "a.vrt", tmp_path / "tiles").written[0].name == "a.predicted.tif"
 
 
 @pytest.mark.parametrize("separate", [False, True])
