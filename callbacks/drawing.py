@@ -79,6 +79,11 @@ def with_crosses(picture: np.ndarray, field: np.ndarray, colour: Colour, spacing
     return np.asarray(canvas)
 
 
+def dimmed(picture: np.ndarray) -> np.ndarray:
+    """So that thin lines stand out, even on a roof of their own colour."""
+    return (picture * np.float32(0.7)).astype(np.uint8)
+
+
 def draw_outlines(
     canvas: Image.Image,
     shapes: np.ndarray,
@@ -94,7 +99,7 @@ def draw_outlines(
         points = np.floor(shapely.get_coordinates(ring) * scale)
         draw.line(points.ravel().tolist(), colours[owners[part]], width)
     for x, y in np.floor(shapely.get_coordinates(shapes) * scale) if dots else ():
-        draw.rectangle((x - 1, y - 1, x + 1, y + 1), dots)
+        draw.rectangle((x - 2, y - 2, x + 2, y + 2), dots, "black")
 
 
 def draw_tags(canvas: Image.Image, texts: Sequence[str], centres: np.ndarray) -> None:

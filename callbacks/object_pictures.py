@@ -35,7 +35,7 @@ class ObjectResultCallback(ImageSegmentationResultCallback):
         shown = np.union1d(truth.labels, found.labels)
         names = class_names(state, shown.max(initial=1) + 1)
         colours = drawing.class_colours(len(names))
-        large = drawing.enlarge(photo, self.side)
+        large = drawing.enlarge(drawing.dimmed(photo), self.side)
         scale, panels = len(large) / len(photo), {}
         sure = f" with a score of {self.threshold:g} or more" if self.threshold else ""
         for title, objects in (f"Truth: {len(truth)}", truth), (f"Prediction: {len(found)}{sure}", found):

@@ -32,8 +32,7 @@ class ObjectPreview:
         self._shown.update(objects.labels.tolist())
 
     def save(self, path: Path) -> None:
-        # Dimmed, so that thin lines stand out.
-        photo = Image.fromarray(drawing.true_colour(self._pixels, self._band_names) // 4 * 3)
+        photo = Image.fromarray(drawing.dimmed(drawing.true_colour(self._pixels, self._band_names)))
         photo.paste(self._outlines, mask=self._outlines)
         legend = [(self._names[label], self._colours[label]) for label in sorted(self._shown)]
         with atomic_path(path) as draft:

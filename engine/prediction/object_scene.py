@@ -28,9 +28,10 @@ class ObjectSceneRun(Scene):
         self._handler, self._paths, predictor, grid = order.polygonizer, job.sheets[0], order.predictor, job.mosaic.grid
         self._search: Search
         if order.boxes:
-            self._search = Outlining(order.boxes.on(grid), grid.height, grid.width, predictor.window)
+            boxes = self._in_area(order.boxes.on(grid))
+            self._search = Outlining(boxes, grid.height, grid.width, predictor.window)
             self._names, self.tiles = order.boxes.names, self._search.tiles
-            if not self._search.count:
+            if not len(boxes):
                 log.warning("No box of %s lies on %s.", order.boxes.path, job.name)
         else:
             self._search = Detecting(predictor, grid.height, grid.width, self._handler.threshold)
@@ -67,12 +68,15 @@ class ObjectSceneRun(Scene):
         """A whole window, with all that the network found in it, in its pixels."""
         return self._batch(Window(*tile.window), answer.image, ~np.isnan(answer.image[0])), [answer.maps]
 
-    def _write(self, objects: Objects) -> None:
+    def _in_area(self, objects: Objects) -> Objects:
+        if self.area is None:
+            return objects
         grid = self.mosaic.grid
+        return objects[self.area.holds(from_pixels(centres_of(objects), grid, grid.crs), grid.crs)]
+
+    def _write(self, objects: Objects) -> None:
         if not self.order.boxes:
-            objects = objects[np.isin(objects.labels, list(self.order.outlined))]
-        if self.area:
-            objects = objects[self.area.holds(from_pixels(centres_of(objects), grid, grid.crs), grid.crs)]
+            objects = self._in_area(objects[np.isin(objects.labels, list(self.order.outlined))])
         self._layer.add(objects)
         self._preview.add_objects(objects)
 

@@ -55,21 +55,16 @@ class Detecting:
 
 
 class Outlining:
-    """Each box whose centre lies in the scene is outlined once, in a window that holds all of it."""
+    """Each box, or its part in the scene, is outlined once, in a window that holds all of it."""
 
     def __init__(self, boxes: Objects, height: int, width: int, window: int) -> None:
-        centres = (boxes.boxes[:, :2] + boxes.boxes[:, 2:]) / 2
-        inside = ((centres >= 0) & (centres < (width, height))).all(1)
-        corners = boxes.boxes.clip(0, (width, height) * 2)
+        self._boxes = boxes = boxes.cut_to(shapely.box(0, 0, width, height))
+        corners = boxes.boxes
         sizes = corners[:, 2:] - corners[:, :2]
-        fits = sizes.max(1, initial=0) <= window
-        self._too_large = Objects.of(shapely.box(*corners.T), boxes.labels, boxes.scores)[inside & ~fits]
-        self._boxes, self._labels, self._scores = corners, boxes.labels, boxes.scores
-        self.count = int(inside.sum())
-
+        self._fits, self._outlined = sizes.max(1) <= window, 0
         cells = defaultdict(list)
-        for index in np.flatnonzero(inside & fits):
-            cells[tuple(centres[index, ::-1] // window)].append(index)
+        for index in np.flatnonzero(self._fits):
+            cells[tuple(corners[index, 1::-1] // window)].append(index)
         # The network looks a little beyond a box, and interpolates.
         starts = (corners[:, :2] - MARGIN * sizes - 2).clip(0).astype(int)
         stops = np.ceil(corners[:, 2:] + MARGIN * sizes + 2).clip(0, (width, height)).astype(int)
@@ -81,16 +76,20 @@ class Outlining:
         self.tiles = list(self._members) or [Tile(Span(0, 1, 1), Span(0, 1, 1))]
 
     def given(self, tile: Tile) -> tuple[Any, ...]:
-        return 0.0, [self._boxes[self._members[tile]] - (tile.cols.start, tile.rows.start) * 2]
+        return 0.0, [self._boxes.boxes[self._members[tile]] - (tile.cols.start, tile.rows.start) * 2]
 
     def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
-        members = self._members[tile]
-        return _placed(Objects.of(found.polygons, self._labels[members], self._scores[members]), tile, image)
+        boxes = self._boxes[self._members[tile]]
+        outlines = _placed(Objects.of(found.polygons, boxes.labels, boxes.scores), tile, image)
+        self._outlined += len(outlines)
+        return outlines
 
     def finish(self) -> Objects:
-        if len(self._too_large):
-            log.warning("%d boxes are longer than a window, and stay boxes: raise --window.", len(self._too_large))
-        return self._too_large
+        if lost := self._fits.sum() - self._outlined:
+            log.info("%d boxes gave no polygon: they lie on nodata, or are slivers at the border.", lost)
+        if len(large := self._boxes[~self._fits]):
+            log.warning("%d boxes are longer than a window, and stay boxes: raise --window.", len(large))
+        return Objects.of(shapely.box(*large.boxes.T), large.labels, large.scores)
 
 
 def search(predictor: Predictor, read: Reader, height: int, width: int, boxes: Objects | None) -> Objects:

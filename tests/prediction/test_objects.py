@@ -212,6 +212,16 @@ def test_boxes_in_another_crs_become_polygons_with_their_class_and_score(tmp_pat
     assert "1 boxes are longer than a window" in caplog.text
 
 
+def test_a_box_on_the_border_is_cut_and_one_on_nodata_is_counted(caplog):
+    image = painted(40, 60, [shapely.box(0, 10, 8, 30)]).astype(float)
+    image[:, :, 40:] = np.nan
+    boxes = Objects.of([shapely.box(-30, 5, 10, 35), shapely.box(45, 5, 55, 15)], [2, 1], [0.3, 0.4])
+    with caplog.at_level("INFO", "engine"):
+        found = finder("polygon_rnn").objects(image, boxes)
+    assert (found.boxes.tolist(), found.labels.tolist(), found.scores.tolist()) == ([[0, 10, 8, 30]], [2], [0.3])
+    assert "1 boxes gave no polygon" in caplog.text
+
+
 def test_a_detectors_layer_is_not_overwritten_by_its_outlines(tmp_path, scene, layer):
     truth = [shapely.box(10, 10, 50, 50) - shapely.box(10, 10, 30, 30)]
     path, out = scene("a.tif", painted(60, 60, truth)), tmp_path / "out"
