@@ -38,6 +38,11 @@ class Band:
         return self.label or self.colour
 
     @property
+    def has_own_label(self) -> bool:
+        """R and ENVI label a band with its number and its file's name: `ortho_2`, `Resize (Band 2:ortho.tif)`."""
+        return bool(self.label) and not re.search(rf"[_.]{self.index}$|\(Band {self.index}:", self.label or "")
+
+    @property
     def is_scaled(self) -> bool:
         return self.scale != 1 or self.offset != 0
 
@@ -113,7 +118,7 @@ def choose_bands(bands: Sequence[Band], wanted: Sequence[int | str], scene_name:
     """The positions of the bands that a user asks for by name, or by number from 1."""
     names = names_of(bands)
     positions = []
-    for choice in wanted:
+    for choice in [wanted] if isinstance(wanted, int | str) else wanted:
         if isinstance(choice, str):
             position = names.index(choice) if choice in names else find_band(bands, choice)
         else:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from .classes import some
 from .errors import DataError
 from .fingerprints import fingerprint
 from .paths import existing_path, is_hidden
@@ -101,6 +102,16 @@ class ClassFolders(Dataset[dict[str, Tensor]]):
 
     def class_counts(self) -> np.ndarray:
         return np.bincount(self.labels, minlength=len(self.class_names))
+
+    def hold_out(self, others: Iterable[object]) -> None:
+        """Report the pictures that the other datasets have too."""
+        theirs = {os.path.realpath(s) for other in others if isinstance(other, ClassFolders) for s in other.sources}
+        if theirs and (shared := [source for source in self.sources if os.path.realpath(source) in theirs]):
+            log.warning(
+                "%d training pictures are validation or test pictures too, so scores will be too high: %s",
+                len(shared),
+                some(shared),
+            )
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """Hold out that share of each class. The held-out pictures are read as in prediction, with no transform."""

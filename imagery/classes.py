@@ -13,6 +13,7 @@ from .errors import DataError
 BACKGROUND, FOREGROUND = "background", "foreground"
 MOST_INFERRED = 100  # More values than this suggest a picture, a lossy mask or a column of ids.
 _STRAY = 254
+_LIGHT_GREYS = range(127, 255)  # Beside these, 255 is as likely to be white as to mean "ignore".
 
 Value = int | float | str
 ClassSpec = Mapping[Any, str | None] | Sequence[str]
@@ -25,6 +26,12 @@ def as_value(value: Any) -> Value:
     except (TypeError, ValueError):
         return str(value).strip()
     return int(number) if number.is_integer() else number if np.isfinite(number) else str(value).strip()
+
+
+def _class_name(name: object) -> str | None:
+    """None for `ignore`. That word and `background` keep their meaning in any letter case."""
+    word = "ignore" if name is None else str(name).casefold()
+    return None if word == "ignore" else BACKGROUND if word == BACKGROUND else str(name)
 
 
 def in_order(values: Iterable[Value]) -> list[Value]:
@@ -52,7 +59,9 @@ class Classes:
             spec = [spec]
         if not isinstance(spec, Mapping):
             spec = dict(enumerate(spec, start=len(spec) == 1))
-        given = {as_value(value): None if name in (None, "ignore") else str(name) for value, name in spec.items()}
+        if any(isinstance(word, bool) for pair in spec.items() for word in pair):
+            raise ValueError("classes: YAML takes yes, no, on, off, true and false for booleans. Put them in quotes.")
+        given = {as_value(value): _class_name(name) for value, name in spec.items()}
         # In the order of the values, so that reordering a config renumbers nothing.
         names = list(dict.fromkeys(name for value in in_order(given) if (name := given[value]) is not None))
         if not 0 < len(set(names) - {BACKGROUND}) < _STRAY - 1:
@@ -159,6 +168,12 @@ class Numbering:
             classes = self.training[0]
         else:
             classes = Classes.inferred(values - {255} if rasters else values, next(iter(found), "The labels"))
+            if rasters and 255 in values and not values.isdisjoint(_LIGHT_GREYS):
+                raise DataError(
+                    f"{_holding_255(found)} holds 255 among {some(in_order(values - {255}))}. These look like shades "
+                    "of grey, so 255 may be a class or ground to ignore. List the values under `classes`, or set "
+                    "`ignore_index: 255`. Masks must be saved without smoothing or JPEG compression."
+                )
         classes = replace(classes, indices=classes.indices | ignored)
         if not rasters or 255 in classes.indices:
             return classes, classes
@@ -168,9 +183,12 @@ class Numbering:
         if 255 in values and not objects and not isinstance(self.spec, Mapping) and not ignored_in_training:
             return classes, classes.including({255: 1})
         if 255 in values:
-            name = next(name for name, each in found.items() if 255 in each)
             raise DataError(
-                f"{name} holds 255, which may mark objects or ground to ignore. Say which: "
+                f"{_holding_255(found)} holds 255, which may mark objects or ground to ignore. Say which: "
                 f"`classes: {{1: {classes.names[1]}, 255: {classes.names[1]}}}` or `ignore_index: 255`."
             )
         return classes, classes
+
+
+def _holding_255(found: Mapping[str, set[Value]]) -> str:
+    return next(name for name, values in found.items() if 255 in values)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -30,6 +31,12 @@ HIDDEN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def is_cloud_mask(name: str | None) -> bool:
     return name_key(name or "") in HIDDEN
+
+
+class Cover(Protocol):
+    """Anything that hides pixels of a scene."""
+
+    def hidden(self, grid: Grid, window: Window) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

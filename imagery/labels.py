@@ -177,6 +177,9 @@ class VectorLabels(Labels):
         layer = Layer(self.paths, self.query, self.grid.crs)
         if len(layer.polygons) and not layer.touches(self.grid.footprint()):
             raise DataError(f"{layer.name} doesn't overlap its image. Check that each has the right CRS.")
+        # Longitude and latitude may pass for a column and a row, but whole buildings then shrink to specks.
+        if len(layer.polygons) and not self.grid.is_placed and shapely.length(layer.polygons).max() < 0.1:
+            raise DataError(f"{layer.name} is in longitude and latitude, but its image has no georeference.")
         return layer
 
     @property

@@ -1,6 +1,5 @@
 """Which label file belongs to which image."""
 
-import glob
 import os
 import re
 import unicodedata
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from .classes import some
 from .errors import DataError
+from .paths import matching_paths
 from .places import File
 from .sources import Source, find_rasters
 from .vector_file import is_vector_file
@@ -21,7 +21,7 @@ def find_labels(labels: File | Sequence[File], images: list[Source]) -> tuple[li
     vectors, rasters = list[str](), list[str]()
     for entry in [labels] if isinstance(labels, str | os.PathLike) else labels:
         path = os.path.expanduser(entry)
-        matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True)) or [path]
+        matches = [path] if os.path.exists(path) else matching_paths(path) or [path]
         if any(map(is_vector_file, matches)):
             vectors += filter(is_vector_file, matches)
             continue

@@ -1,6 +1,7 @@
 """Paths as GDAL takes them: local files, URLs and its own virtual names."""
 
 import errno
+import glob
 import os
 import re
 from pathlib import PurePath
@@ -18,6 +19,11 @@ def existing_path(path: str | os.PathLike[str]) -> str:
     if not os.path.exists(path) and not is_virtual(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(path))
     return path
+
+
+def matching_paths(pattern: str) -> list[str]:
+    # Brackets are more often part of a name than a set of characters.
+    return sorted(glob.glob(pattern.replace("[", "[[]"), recursive=True) or glob.glob(pattern, recursive=True))
 
 
 def check_for_pyogrio(path: str) -> None:

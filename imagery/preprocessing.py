@@ -109,6 +109,8 @@ class Preprocessing:
     def open(self, source: Raster | SourceLike, resample: bool = True) -> Raster:
         """A scene with the model's bands in the model's order and, if `resample`, at the model's pixel size."""
         scene = (source if isinstance(source, Raster) else self.open_unmatched(source)).scene
+        if scene.nodata is None:
+            scene = scene.with_nodata(self.nodata)
         raster = self._in_model_units(Raster.of(scene, self._positions_in(scene)))
         return raster.at_pixel_size(self.pixel_size if resample else None)
 
@@ -136,7 +138,7 @@ class Preprocessing:
                     raise DataError(f"{has}, but {needs}")
                 position = layout.index(name)
                 band = scene.bands[position]
-                named_otherwise = band.label or (band.colour and name_key(name) in RGB)
+                named_otherwise = band.has_own_label or (band.colour and name_key(name) in RGB)
                 if named_otherwise and not name.startswith("band ") and names[position] == band.name:
                     raise DataError(f"{has}, but {needs}: it has no band named {name}")
             positions.append(position)

@@ -137,8 +137,8 @@ class Raster:
             for layer in self._layers:
                 image[layer.channels] = layer.read(window)
             _blank(image, np.isnan(image).any(axis=0))
-        for mask in self.scene.cloud_masks:
-            _blank(image, mask.hidden(self.grid, window))
+        for cover in self.scene.covers:
+            _blank(image, cover.hidden(self.grid, window))
         return image
 
     @cached_property
@@ -156,8 +156,8 @@ class _Layer:
         self.channels = channels
         self.bands = [raster.bands[channel] for channel in channels]
         self.file = self.bands[0].file
-        alphas = [band for band in raster.scene.alphas if band.file is self.file]
-        self.alpha_indexes = [band.index for band in alphas if band not in self.bands]
+        alphas = {band.index for band in raster.scene.alphas if band.file is self.file}
+        self.alpha_indexes = sorted(alphas - {band.index for band in self.bands})
         self.to_source: Affine | None = None
         if not raster.grid.matches(self.file.grid):
             self._prepare_resampling(raster.grid)

@@ -15,7 +15,7 @@ from .errors import DataError
 from .labels import Query, RasterLabels, SharedLayers, VectorLabels
 from .pairing import find_labels, pair_by_name
 from .places import File, Places, Polygons
-from .raster_file import Window
+from .raster_file import RasterFile, Window
 from .sampling import GridWindows
 from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
@@ -85,7 +85,11 @@ class SceneDataset(SiteDataset):
         """Each image's own label file, or None if they all share the vector files."""
         files, names = self._label_files, [image.path for image in self._images]
         if len(files) == 1:
-            return None if self._vectors else files * len(names)
+            if self._vectors:
+                return None
+            # A mask that has no place, and is named after one of the images, is not the others' too.
+            is_shared = len(names) == 1 or RasterFile(files[0]).grid.is_placed
+            return (None if is_shared else pair_by_name(names, files)) or files * len(names)
         if (pairs := pair_by_name(names, files)) or self._vectors:
             return pairs
         if in_order and len(files) == len(names):

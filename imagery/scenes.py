@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .band_files import parse_band_file
 from .bands import Band, bands_of, palette_colours
-from .clouds import CloudMask, is_cloud_mask
+from .clouds import CloudMask, Cover, is_cloud_mask
 from .errors import DataError
 from .paths import existing_path
 from .products import sentinel2_bands, sentinel2_metadata, stacked_bands
@@ -21,7 +21,7 @@ class Scene:
     bands: tuple[Band, ...]
     image_band_count: int
     alphas: tuple[Band, ...]
-    cloud_masks: tuple[CloudMask, ...]
+    covers: tuple[Cover, ...]
     # The user's choices, which prediction must repeat.
     nodata: float | None
     masks_clouds: bool
@@ -29,6 +29,13 @@ class Scene:
     @property
     def name(self) -> str:
         return str(self.source)
+
+    def with_nodata(self, nodata: float | None) -> "Scene":
+        """With the user's value for no data, in place of what the files declare."""
+        if nodata is None:
+            return self
+        nodata = float(nodata)
+        return replace(self, bands=tuple(replace(band, nodata=nodata) for band in self.bands), nodata=nodata)
 
 
 def open_scene(
@@ -41,8 +48,6 @@ def open_scene(
         bands = sentinel2_bands(metadata)
     else:
         bands = bands_of(RasterFile(source.path))
-    if nodata is not None:
-        bands = [replace(band, nodata=nodata) for band in bands]
     if expand_palette and bands[0].file.colours == ("palette",):
         bands = palette_colours(bands[0])
 
@@ -57,7 +62,8 @@ def open_scene(
     else:
         masks = [_cloud_band(existing_path(cloud_mask), image[0].file)]
     ordered = (*image, *alphas, *clouds)
-    return Scene(source, ordered, len(image), tuple(alphas), tuple(map(CloudMask, masks)), nodata, bool(cloud_mask))
+    scene = Scene(source, ordered, len(image), tuple(alphas), tuple(map(CloudMask, masks)), None, bool(cloud_mask))
+    return scene.with_nodata(nodata)
 
 
 def _cloud_band(path: str, image: RasterFile) -> Band:

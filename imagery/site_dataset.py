@@ -61,6 +61,8 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
             raise ValueError(f"oversample is a share of the crops, from 0 to 1, not {oversample!r}")
         if oversample and samples_per_epoch is None:
             raise ValueError("oversample draws random crops, so it needs samples_per_epoch")
+        if not isinstance(ignore_index, int | float | str | np.number | None):
+            raise ValueError(f"ignore_index is one value, not {ignore_index}. Name several `ignore` under `classes`.")
         if classes is not None:
             Classes.named(classes)
         self.samples_per_epoch, self.oversample = samples_per_epoch, oversample
@@ -223,7 +225,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     @cached_property
     def _preprocessing(self) -> Preprocessing:
-        images = [site.image for site in self._found.sites]
+        images = [site.visible_image() for site in self._found.sites]
         # A check goes on past a bad file, to name them all.
         choices = [images, *([image] for image in images)]
         attempts = (attempt_each([choice], Preprocessing.measure, self._problems)[0] for choice in choices)

@@ -9,13 +9,22 @@ import shapely
 
 from .class_rasters import IGNORE
 from .classes import Classes
-from .ground import apply_affine
+from .ground import Grid, apply_affine
 from .labels import Labels
 from .outlines import Outlines
 from .raster_file import Window
 from .rasters import Raster
 
 NOWHERE = shapely.Polygon()
+
+
+class _Ground:
+    def __init__(self, geometry: shapely.Geometry | None) -> None:
+        self.outlines = Outlines([geometry])
+
+    def hidden(self, grid: Grid, window: Window) -> np.ndarray:
+        """The pixels whose centres it covers."""
+        return self.outlines.within(grid.transform, window).fill(np.zeros(window[2:], np.uint8)).view(bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +81,24 @@ class Site:
         return replace(self, part=shapely.multipolygons(parts)) if len(parts) else None
 
     @cached_property
-    def _outlines(self) -> tuple[Outlines, Outlines]:
-        return Outlines([self.part]), Outlines([self.hidden])
+    def _part(self) -> _Ground:
+        return _Ground(self.part)
 
-    def _pixels(self, outlines: Outlines, window: Window) -> np.ndarray:
-        return outlines.within(self.image.transform, window).fill(np.zeros(window[2:], np.uint8)).view(bool)
+    @cached_property
+    def _hidden(self) -> _Ground:
+        return _Ground(self.hidden)
+
+    def visible_image(self) -> Raster:
+        """The image, with no data on the hidden ground."""
+        if self.hidden is None:
+            return self.image
+        scene = self.image.scene
+        return replace(self.image, scene=replace(scene, covers=(*scene.covers, self._hidden)))
 
     def outside(self, window: Window) -> np.ndarray | None:
         """The pixels that don't count, or None if all do."""
         if self.part is not None:
-            return ~self._pixels(self._outlines[0], window)
+            return ~self._part.hidden(self.image.grid, window)
         inside = window.clipped(self.image.grid)
         if inside == window:
             return None
@@ -106,7 +123,7 @@ class Site:
         else:
             image = self.image.read(*window)
         if self.hidden is not None:
-            np.copyto(image, np.nan, where=self._pixels(self._outlines[1], window))
+            np.copyto(image, np.nan, where=self._hidden.hidden(self.image.grid, window))
         if (gaps := np.isnan(image[0])).any():
             mask[gaps] = IGNORE
         return image

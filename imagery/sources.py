@@ -1,6 +1,5 @@
 """From what a user names (a file, a folder, a pattern or a list) to the scenes that it means."""
 
-import glob
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 from .archives import file_on_disk, is_archive, members
 from .band_files import SIZE_FOLDERS, find_stacks, scene_folder
 from .errors import DataError, redact
-from .paths import existing_path, is_hidden, is_virtual, suffix_of, without_query
+from .paths import existing_path, is_hidden, is_virtual, matching_paths, suffix_of, without_query
 from .products import is_product_archive, sentinel2_metadata
 from .raster_file import RasterFile
 
@@ -87,7 +86,7 @@ def _expand(entry: SourceLike) -> list[Source]:
     if not isinstance(entry, str | os.PathLike) or not os.fspath(entry):
         raise DataError(f"A raster is named by a file, a folder or a pattern, not by {entry!r}")
     path = os.path.expanduser(entry)
-    if not os.path.exists(path) and (matches := _matches(path)):
+    if not os.path.exists(path) and (matches := matching_paths(path)):
         found = _among(matches)
     elif os.path.isdir(existing_path(path)) or is_archive(path):
         found = scenes_inside(path)
@@ -96,11 +95,6 @@ def _expand(entry: SourceLike) -> list[Source]:
     if not found:
         raise DataError(f"{path} holds no raster. These suffixes are looked for: {' '.join(RASTER_SUFFIXES)}")
     return found
-
-
-def _matches(pattern: str) -> list[str]:
-    # Brackets are more often part of a name than a set of characters.
-    return glob.glob(pattern.replace("[", "[[]"), recursive=True) or glob.glob(pattern, recursive=True)
 
 
 def scenes_inside(container: str) -> list[Source]:

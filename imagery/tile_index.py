@@ -84,7 +84,8 @@ def _find_column(path: str | Path, header: list[str], names: Sequence[str]) -> i
 
 def start_folders(index: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> list[str]:
     """Where an index's relative paths may start."""
-    return [os.path.dirname(os.path.abspath(index)), os.getcwd()] if root is None else [os.path.abspath(root)]
+    start = os.path.abspath(os.path.expanduser(index if root is None else root))
+    return [os.path.dirname(start), os.getcwd()] if root is None else [start]
 
 
 def locate(cell: str, folders: list[str], place: str) -> str:

@@ -23,7 +23,7 @@ from .paths import check_for_pyogrio, existing_path, is_hidden, suffix_of
 log = logging.getLogger(__name__)
 
 GEOJSON_SUFFIXES = (".geojson", ".json")
-VECTOR_SUFFIXES = (*GEOJSON_SUFFIXES, ".gpkg", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb")
+VECTOR_SUFFIXES = (*GEOJSON_SUFFIXES, ".gpkg", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb", ".sqlite")
 
 
 @dataclass(frozen=True)

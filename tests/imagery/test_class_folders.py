@@ -104,3 +104,14 @@ def test_check_lists_every_bad_file_and_the_fingerprint_follows_the_data(folders
     assert "0.png" in first
     assert "2.png" in second
     assert dataset.fingerprint() != fingerprint
+
+
+def test_pictures_shared_with_validation_are_reported(tmp_path, caplog):
+    for folder in "train/cat", "val/cat":
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / folder / "a.png")
+    train = ClassFolders(tmp_path / "train")
+    train.hold_out([ClassFolders(tmp_path / "val")])
+    assert "too high" not in caplog.text
+    train.hold_out([ClassFolders(tmp_path / "val/../train")])
+    assert "1 training pictures" in caplog.text

@@ -154,3 +154,19 @@ def test_slovenia_as_one_file_a_band_with_an_offset(real_data, write_raster, tmp
     for name, values in zip(names.split(), original.read().astype("uint16") + 1000, strict=True):
         write_raster(f"scene/{name}.tif", values, transform=original.transform, scale=scale, offset=-1000 * scale)
     np.testing.assert_array_equal(Preprocessing.measure([original]).open(tmp_path / "scene").read(), original.read())
+
+
+@pytest.mark.parametrize(
+    ("name", "clear", "hidden"),
+    [
+        ("QA60", [0, 512], [1024, 2048, 3072]),
+        # Cirrus is reserved. Snow, water and aerosol levels hide nothing, and 255 is the fill.
+        ("Fmask", [0, 1, 16, 32, 64, 192], [2, 4, 8, 66, 255]),
+        ("QA_PIXEL", [21824, 21952, 30048], [1, 21826, 22280, 23888, 54596]),
+        ("SCL", [2, 4, 5, 6, 7, 11], [0, 1, 3, 8, 9, 10]),
+    ],
+)
+def test_the_codes_of_each_providers_cloud_mask(write_raster, name, clear, hidden):
+    codes = np.array([clear + hidden], np.uint16)
+    raster = open_raster(write_raster("a.tif", np.stack([np.ones_like(codes), codes]), names=["B04", name]))
+    assert np.isnan(raster.read()).tolist() == [[[False] * len(clear) + [True] * len(hidden)]]

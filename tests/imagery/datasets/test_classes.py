@@ -159,3 +159,28 @@ def test_several_classes_need_a_field_and_have_no_frame_field(files):
         SceneDataset(files.image(), files.vectors("a.gpkg", [(0, 0, 9, 9)]), FIVE).measure()
     with pytest.raises(DataError, match="need one class of objects"):
         dataset(files, [0, 1, 2]).request({"gt_field"})
+
+
+@pytest.mark.parametrize("greys", [[0, 128, 255], [0, 2, 253, 255]])
+def test_white_among_greys_is_not_ignored_unasked(files, greys):
+    with pytest.raises(DataError, match=r"0\.tif holds 255 among .* shades of grey"):
+        dataset(files, greys).measure()
+    assert stripes(dataset(files, greys, ignore_index=255)[0])[-1] == 255
+
+
+def test_ignore_and_background_in_any_letter_case(files):
+    data = dataset(files, [0, 1, 9], classes={0: "Roof", 1: "Background", 9: "IGNORE"})
+    assert data.class_names == ["background", "Roof"] and stripes(data[0]) == [1, 0, 255]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"classes": {0: False, 1: True}}, "in quotes"),
+        ({"classes": {True: "roof"}}, "in quotes"),
+        ({"ignore_index": [0, 3]}, "one value"),
+    ],
+)
+def test_settings_that_would_be_misread_are_refused(files, options, message):
+    with pytest.raises(ValueError, match=message):
+        dataset(files, [0, 1], **options)

@@ -143,3 +143,11 @@ def test_a_large_scene_among_many_tiles_gets_its_share_of_the_crops(files, many_
     files.mask("masks/big.tif", [0, 1], (32, 96), at=(0, 50))
     data = SceneDataset(*many_tiles, None, 8, 150)
     assert np.mean([sample["image"][0, 0, 0] == 99 for sample in data]) == pytest.approx(0.75, abs=0.1)
+
+
+def test_band_statistics_leave_out_the_ground_that_is_held_out(files, scene):
+    train = SceneDataset(*scene)
+    train.hold_out([SceneDataset(*scene, area=files.vectors("val.gpkg", [(0, 20, 80, 60)]))])
+    assert train.measure().mean == pytest.approx((10.5, 40.5))
+    train, _ = SceneDataset(*scene).split(0.3)
+    assert train.measure().mean == pytest.approx(np.mean(seen(train).nonzero(), axis=1) + 1)
