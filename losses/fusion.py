@@ -8,6 +8,7 @@ import shutil
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,9 +48,11 @@ class Fused:
         if self.failed:
             return self.function(pred, gt, *arguments)
         try:
-            if self.compiled is None and not can_compile(device_of(pred)):
-                raise OSError(f"found no compiler for {device_of(pred)}")
-            self.compiled = self.compiled or torch.compile(_copy_of(self.function), fullgraph=True, options=OPTIONS)
+            if self.compiled is None:
+                if not can_compile(device_of(pred)):
+                    raise OSError(f"found no compiler for {device_of(pred)}")
+                remove_unfinished_libraries()
+                self.compiled = torch.compile(_copy_of(self.function), fullgraph=True, options=OPTIONS)
             with torch._functorch.config.patch(BACKWARD_OPTIONS):
                 return self.compiled(_uniform(pred), _uniform(gt), *arguments)
         except Exception as error:
@@ -57,6 +60,26 @@ class Fused:
             log.warning("The loss runs uncompiled, and so more slowly: %s", str(error).strip().partition("\n")[0])
             self.failed = True
             return result
+
+
+def remove_unfinished_libraries() -> None:
+    """A run that is killed while linking leaves a library with no header, which inductor would never build again."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    from torch.utils._filelock import FileLock
+
+    def is_unfinished(library: Path) -> bool:
+        try:
+            with library.open("rb") as file:
+                return not any(file.read(4))
+        except FileNotFoundError:  # Another rank has removed it.
+            return False
+
+    cache = Path(cache_dir())
+    for library in filter(is_unfinished, cache.glob("*/*.so")):
+        # Whoever is still linking it holds this lock.
+        with FileLock(cache / "locks" / f"{library.name.partition('.')[0]}.lock"):
+            if is_unfinished(library):
+                library.unlink()
 
 
 def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -128,9 +128,11 @@ class SegLoss(Loss):
         if len(truths) == 1:
             truths = [truths[0] == index for index in range(count)]
         logs = torch.stack(list(outputs), 1).log_softmax(1).unbind(1) if from_logits else [_log(p) for p in outputs]
+        one_for_two = count == 2 and len(self.pos_weight or ()) == 1  # The second class is the positive one.
+        weights = [1.0, *self._pos_weights(1)] if one_for_two else self._pos_weights(count)
 
         channels = []
-        for index, (log_p, truth, weight) in enumerate(zip(logs, truths, self._pos_weights(count), strict=True)):
+        for index, (log_p, truth, weight) in enumerate(zip(logs, truths, weights, strict=True)):
             truth = truth.to(log_p.dtype)
             cross_entropy = -weight * self._smoothed(truth, count) * log_p
             channels.append(_Channel(log_p.exp(), truth, _weighted(cross_entropy, gt, index)))

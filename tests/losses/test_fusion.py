@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import losses
+from losses.fusion import remove_unfinished_libraries
 
 
 class OnTheHost(losses.Loss):
@@ -57,3 +58,12 @@ def test_without_a_compiler_the_same_code_runs_eagerly(make_batch, monkeypatch, 
     pred, gt = make_batch()
     assert losses.frame_field_loss().compile()(pred, gt)[0] == losses.frame_field_loss()(pred, gt)[0]
     assert "uncompiled" in caplog.text
+
+
+def test_libraries_that_a_killed_run_left_unfinished_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "ab").mkdir()
+    for name, content in {"empty": b"", "headless": bytes(64) + b"code", "whole": b"\x7fELF"}.items():
+        (tmp_path / "ab" / f"{name}.main.so").write_bytes(content)
+    remove_unfinished_libraries()
+    assert [library.name for library in tmp_path.glob("*/*.so")] == ["whole.main.so"]

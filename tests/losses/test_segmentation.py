@@ -147,3 +147,10 @@ def test_focal_loss():
 def test_mistakes_are_named(make_batch, options, message):
     with pytest.raises(ValueError, match=message):
         SegLoss("seg", **options)(*make_batch())
+
+
+def test_one_pos_weight_serves_a_binary_model_of_two_channels():
+    logits, gt = torch.linspace(-2, 2, 12).view(1, 1, 3, 4), {"mask": torch.arange(12).view(1, 3, 4) % 2}
+    loss = losses.SegLoss("seg", dice_coef=0, pos_weight=[3.0])
+    two = torch.cat([torch.zeros_like(logits), logits], 1)
+    torch.testing.assert_close(loss({"seg_logits": two}, gt)[0], loss({"seg_logits": logits}, gt)[0])
