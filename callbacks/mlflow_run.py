@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import posixpath
 import re
 import sqlite3
 import tempfile
@@ -37,9 +36,9 @@ _DEFAULTS = {
 def valid_name(name: str) -> str:
     """A name that MLflow takes. One that had to change ends in a hash of the original, so that names stay distinct."""
     plain = re.sub(r"[^\w./ -]", "_", name)
-    if plain != posixpath.normpath(plain) or plain.startswith(("/", ".")):
-        plain = re.sub(r"[./]", "_", plain)
-    if plain == name and 0 < len(name) <= LONGEST_NAME:
+    # It must also be a plain relative path.
+    plain = "/".join(part if part and not part.startswith(".") else f"_{part}" for part in plain.split("/"))
+    if plain == name and len(name) <= LONGEST_NAME:
         return name
     return f"{plain[: LONGEST_NAME - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 

@@ -172,7 +172,7 @@ def test_the_default_store_is_in_the_run_and_moves_with_it(tmp_path, caplog):
     fit(tmp_path / "copy", MLFlowLogger(), picture, epochs=2, resume=True)
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "a run").rglob("*")} == before
     assert steps(mlflow.MlflowClient(f"sqlite:///{tmp_path}/copy/mlflow/mlflow.db"), logger.run_id) == [1, 2, 3, 4]
-    assert len(list(tmp_path.glob("copy/mlflow/artifacts/*/artifacts/pictures/*/*.png"))) == 2
+    assert len(list(tmp_path.glob("copy/mlflow/artifacts/*/artifacts/pictures/**/*.png"))) == 2
 
     for uri in "copy/mlflow", (tmp_path / "copy/mlflow").as_uri():  # A bare folder holds a SQLite store.
         fit(tmp_path / "other", other := MLFlowLogger(tracking_uri=uri), epochs=1)
