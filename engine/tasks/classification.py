@@ -42,7 +42,7 @@ class ClassificationTask(ImageTask):
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         return {"logits": logits_of(model(batch["image"]))}
 
-    def check_outputs(self, outputs: dict[str, Tensor]) -> None:
+    def check_outputs(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> None:
         shape, classes = tuple(outputs["logits"].shape[1:]), len(self.class_names)
         if shape != (classes,):
             raise ValueError(f"The model gives scores of shape {shape} for an image, but there are {classes} classes.")

@@ -94,10 +94,10 @@ class ImageTask(Task):
 
     def step(self, model: nn.Module, batch: dict[str, Any]) -> Step:
         outputs = self.predict(model, batch)
-        self.check_outputs(outputs)
+        self.check_outputs(outputs, batch)
         # Evaluation uses a schedule's last weights, so that epochs can be compared.
         total, terms, _ = self.loss(outputs, batch, epoch=self.epoch if self.training else None)
         return Step(total, outputs, terms)
 
-    def check_outputs(self, outputs: dict[str, Tensor]) -> None:
+    def check_outputs(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> None:
         """Raise if the model's outputs don't fit the classes."""

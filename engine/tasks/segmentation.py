@@ -70,8 +70,10 @@ class SegmentationTask(ImageTask):
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         return padded_maps(model, batch["image"], self._multiple, activated=bool(self._activation))
 
-    def check_outputs(self, outputs: dict[str, Tensor]) -> None:
+    def check_outputs(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> None:
         channels, classes = outputs["seg"].shape[1], len(self.class_names)
+        if channels > 1 and "gt_polygons_image" in batch:  # The loss would take channel 0, the background, for it.
+            raise ValueError("With frame-field targets, give the model `classes: 1`, or use models.FrameFieldModel.")
         if max(channels, 2) != classes:
             names = ", ".join(self.class_names)
             raise ValueError(f"The model gives {channels} channels, but there are {classes} classes ({names}).")
@@ -113,7 +115,7 @@ class FrameFieldTask(SegmentationTask):
     def default_loss(model: nn.Module, classes: int) -> nn.Module:
         return losses.frame_field_loss(getattr(model, "seg_channels", 3), getattr(model, "compute_crossfield", True))
 
-    def check_outputs(self, outputs: dict[str, Tensor]) -> None:
+    def check_outputs(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> None:
         if len(self.class_names) != 2:
             names = ", ".join(self.class_names)
             raise ValueError(f"A frame-field model finds one class, but the labels have these: {names}.")

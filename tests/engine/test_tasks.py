@@ -84,3 +84,9 @@ def test_masks_of_0_and_255_are_not_silently_erased():
     batch = torch.randn(2, 1, 4, 4), 255 * torch.eye(4).expand(2, 4, 4)
     with pytest.raises(ValueError, match="only 0 and 255"):
         Trainer(max_epochs=1).fit(SegmentationTask(nn.Conv2d(1, 1, 1)), [batch])
+
+
+def test_frame_field_targets_never_train_a_softmax_models_background_channel():
+    batch = {"image": torch.ones(1, 2, 4, 4), "mask": torch.ones(1, 4, 4), "gt_polygons_image": torch.ones(1, 3, 4, 4)}
+    with pytest.raises(ValueError, match="classes: 1"):
+        Trainer().validate(SegmentationTask(nn.Identity()), [batch])
