@@ -94,7 +94,9 @@ class Run:
             experiment_id = experiment.experiment_id
         else:
             files = (self.store / "artifacts").as_uri() if isinstance(self.store, Path) else None
-            experiment_id = client.create_experiment(self.experiment, files)
+            # Without this tag, MLflow's page opens in its view for language models.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            experiment_id = client.create_experiment(self.experiment, files, kind)
         return client.create_run(
             experiment_id, run_name=self.name, tags={valid_name(k): v for k, v in self.tags.items()}
         )
