@@ -16,9 +16,6 @@ from models.rings import MARGIN
 
 log = logging.getLogger(__name__)
 
-# An object near the threshold is decided by the window that sees it best, so the others must not hide their view.
-DOUBTFUL = 0.8
-
 
 class Search(Protocol):
     """Objects come from the network in a window's pixels, and leave in the scene's."""
@@ -42,16 +39,13 @@ class Detecting:
         self._seams = Seams(predictor.overlap, are_boxes=predictor.network.card.task == "detection")
 
     def given(self, tile: Tile) -> tuple[Any, ...]:
-        return (DOUBTFUL * self._threshold,)
+        return (self._threshold,)
 
     def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
-        return self._sure(self._seams.add(tile, _placed(found, tile, image)))
+        return self._seams.add(tile, _placed(found, tile, image))
 
     def finish(self) -> Objects:
-        return self._sure(self._seams.settle())
-
-    def _sure(self, found: Objects) -> Objects:
-        return found[found.scores >= self._threshold]
+        return self._seams.settle()
 
 
 class Outlining:

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import shapely
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from imagery.objects import Objects
 from imagery.tiling import Span, Tile
@@ -18,6 +16,7 @@ from imagery.tiling import Span, Tile
 SAME_IOU = 0.5
 # Low, because the boxes around two halves of a slanting object have little in common.
 CUT_COVER = 0.25
+RIVAL_COVER = 0.1
 _OUTWARDS = np.array([-1, -1, 1, 1])
 
 
@@ -59,7 +58,8 @@ class Seams:
     def settle(self, row: float = np.inf) -> Objects:
         """The waiting objects that end above that row."""
         views, windows = concatenated(self._views), np.concatenate(self._windows)
-        count, groups = connected_components(self._links(views, windows), directed=False)
+        groups, is_linked = self._groups(views, windows)
+        count = groups.max(initial=-1) + 1
         extents = np.full((count, 4), -np.inf)
         np.maximum.at(extents, groups, shapely.bounds(views.polygons) * _OUTWARDS)
         extents *= _OUTWARDS
@@ -71,16 +71,38 @@ class Seams:
         by_room = np.lexsort((-margins, groups))
         starts = np.flatnonzero(np.diff(groups[by_room], prepend=-1))
         best = by_room[starts]
-        in_pieces = (margins[best] < 0) & (np.bincount(groups, minlength=count) > 1)
-        chosen = (windows == windows[best[groups]]).all(1) & ~in_pieces[groups] & ~waits
+        is_single = np.bincount(groups, minlength=count) == 1
+        in_pieces = (margins[best] < 0) & ~is_single
+        lost_to_a_rival = is_linked & is_single[groups]
+        chosen = (windows == windows[best[groups]]).all(1) & ~in_pieces[groups] & ~lost_to_a_rival & ~waits
         members = np.split(by_room, starts[1:])
         joined = [self._joined(views[members[group]]) for group in np.flatnonzero(in_pieces & ~waits[best])]
         return concatenated([views[chosen], *joined])
 
-    def _links(self, views: Objects, windows: np.ndarray) -> coo_array:
-        """From each view to the one of the same object in each other window."""
+    def _groups(self, views: Objects, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Number the objects, following the best links first, and say which views have a link.
+
+        Two views that overlap in one window are rivals, not pieces. Joining them would let a chain swallow a street.
+        """
         pairs = shapely.STRtree(views.polygons).query(views.polygons, "intersects")
-        ours, theirs = pairs[:, (windows[pairs[0]] != windows[pairs[1]]).any(1)]
+        crosses = (windows[pairs[0]] != windows[pairs[1]]).any(1)
+        near = pairs[:, ~crosses & (pairs[0] != pairs[1])]
+        smaller = shapely.area(views.polygons)[near].min(0)
+        rivals = [set[int]() for _ in range(len(views))]
+        for one, other in near.T[shapely.area(shapely.intersection(*views.polygons[near])) > RIVAL_COVER * smaller]:
+            rivals[one].add(other)
+        groups, members = np.arange(len(views)), [[index] for index in range(len(views))]
+        links = self._links(views, windows, *pairs[:, crosses])
+        for link in links:
+            kept, ended = groups[link]
+            if kept != ended and rivals[kept].isdisjoint(members[ended]):
+                groups[members[ended]] = kept
+                members[kept] += members[ended]
+                rivals[kept] |= rivals[ended]
+        return np.unique(groups, return_inverse=True)[1], np.isin(np.arange(len(views)), links[:, 0])
+
+    def _links(self, views: Objects, windows: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """Of those pairs, the ones from a view to that of the same object in another window, the best first."""
         both_see = shapely.box(*((windows[[ours, theirs]] * _OUTWARDS).min(0) * _OUTWARDS).T)
         our_part, their_part = (shapely.intersection(views.polygons[side], both_see) for side in (ours, theirs))
         our_area = shapely.area(our_part)
@@ -95,8 +117,8 @@ class Seams:
 
         ranked = np.lexsort((views.labels[ours] != views.labels[theirs], -iou))
         _, firsts = np.unique(np.column_stack([ours, windows[theirs]])[ranked], return_index=True, axis=0)
-        links = ranked[firsts][same[ranked[firsts]]]
-        return coo_array((np.ones(len(links)), (ours[links], theirs[links])), (len(views), len(views)))
+        best = ranked[np.sort(firsts)]
+        return np.column_stack([ours, theirs])[best[same[best]]]
 
     def _joined(self, pieces: Objects) -> Objects:
         """One object from pieces, which vote on its class and score by their areas."""

@@ -110,6 +110,9 @@ def test_the_window_with_most_room_decides_class_score_and_shape():
     # A network stops a little short of the rim that cuts an object. The pieces vote by area: 520 against 260.
     left, right = ([shapely.box(42, 10, 94, 20)], [1], [0.6]), ([shapely.box(66, 10, 131, 14)], [2], [0.9])
     assert objects(left, right) == [([42, 10, 131, 20], 1, pytest.approx(0.7))]
+    # Of two boxes that one window has for an object, only the better fit is joined, and the other isn't repeated.
+    twice = [shapely.box(42, 10, 96, 20), shapely.box(20, 14, 96, 25)], [1, 1], [0.5, 0.9]
+    assert objects(twice, ([shapely.box(64, 10, 131, 20)], [1], [0.5])) == [([42, 10, 131, 20], 1, 0.5)]
     # The second window's sliver of a house isn't an object, even if it fits nothing.
     assert objects(([],), ([shapely.box(64, 10, 70, 30)],)) == []
 
