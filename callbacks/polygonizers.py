@@ -118,27 +118,34 @@ class FrameFieldPolygonizerCallback(PolygonizerCallback):
             make_method(method, **options)  # Refuses wrong ones now.
         self.method, self.options = method, options
 
-    def submit(self, maps: MapSource, path: Path, class_names: Mapping[int, str]) -> Future[int]:
-        # Maps of several classes have no interior, and their polygons cover the ground.
-        method = make_method(self.method, **self.options) if "interior" in maps.band_names else "classes"
+    def submit(self, maps: MapSource, path: Path, class_names: Mapping[int, str], are_objects: bool) -> Future[int]:
+        # The polygons of several classes cover the ground.
+        method = make_method(self.method, **self.options) if are_objects else "classes"
         return self.enqueue(write_polygons, maps, path, method, dict(class_names))
 
     def split(self, state: State) -> Sequence[Any]:
         if not isinstance(state.outputs, Mapping):
             raise ValueError(f"{type(self).__name__} needs maps. For objects: ModPolymapperPolygonizerCallback.")
         seg, field = state.outputs["seg"], state.outputs.get("crossfield")
-        channels = getattr(state.eval_model, "seg_channels", range(seg.shape[1]))
-        names = [FRAME_FIELD_BANDS[channel] for channel in channels] + list(FRAME_FIELD_BANDS[3:]) * (field is not None)
+        classes = list(getattr(state.task, "class_names", None) or ["building"])
+        is_softmax = getattr(state.task, "kind", None) == "segmentation" and seg.shape[1] > 1
+        are_objects = not is_softmax or classes[:-1] == ["background"]
+        if is_softmax:
+            names = ["background", "interior"] if are_objects else classes
+        else:
+            channels = getattr(state.eval_model, "seg_channels", range(seg.shape[1]))
+            names = [FRAME_FIELD_BANDS[channel] for channel in channels]
+        names = names + list(FRAME_FIELD_BANDS[3:]) * (field is not None)
         values = np.concatenate([part.detach().float().cpu().numpy() for part in (seg, field) if part is not None], 1)
         if isinstance(state.batch, Mapping) and "valid" in state.batch:
             np.copyto(values, np.nan, where=~state.batch["valid"].cpu().numpy()[:, None])
-        return [(maps, names) for maps in values]
+        return [(maps, names, dict(enumerate(classes)), are_objects) for maps in values]
 
     def submit_image(self, state: State, output: Any, source: str | None, path: Path) -> Future[int]:
-        maps, names = output
+        maps, names, class_names, are_objects = output
         height, width = maps.shape[1:]
         tile = TileMaps(maps, names, original_grid(source, height, width).resized(width, height))
-        return self.submit(tile, path, {1: (getattr(state.task, "class_names", None) or ["building"])[-1]})
+        return self.submit(tile, path, class_names, are_objects)
 
 
 class ActiveSkeletonsPolygonizerCallback(FrameFieldPolygonizerCallback):

@@ -87,10 +87,13 @@ def polygonize_file(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Polygonizing", total=raster.height)
         try:
-            return write_polygons(source, output, fitter, names, lambda rows: bar.update(task, completed=rows))
+            count = write_polygons(source, output, fitter, names, lambda rows: bar.update(task, completed=rows))
         except ValueError as error:
             error.add_note(f"while polygonizing {raster.name}")
             raise
+    if not count and raster.count == 1 and raster.bands[0].nodata == 255 and not _class_names(raster):
+        log.warning("%s has 255 as its nodata value. If 255 marks the objects, give --nodata 0", raster.name)
+    return count
 
 
 @dataclass(frozen=True)

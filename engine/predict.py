@@ -93,6 +93,10 @@ def _polygonizer(args: argparse.Namespace, predictor: "Predictor", handlers: lis
         raise ValueError(f"{args.config} has a polygonizer handler: give it the `method` and `file_format` there")
     if args.method and predictor.gives_objects:
         raise ValueError("--method is for outlining maps, and an object model gives its own outlines")
+    if args.method and not predictor.legend.finds_objects:
+        raise ValueError("--method is for outlining objects, and this model gives classes")
+    if args.polygons is None and not predictor.legend.finds_objects:
+        raise ValueError("--format is for polygons, which a land-cover model gives with --polygons")
     method = {"method": args.method} if args.method else {}
     return polygonizer_class(predictor)(file_format=args.format or "gpkg", **method)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -20,9 +20,10 @@ def distinct_stems(sources: Sequence[Source]) -> list[str]:
     for indices in namesakes.values():
         paths = [Path(os.path.abspath(str(sources[index]).partition("?")[0])) for index in indices]
         shared = set.intersection(*(set(path.parent.parts) for path in paths))
+        in_folder = Counter(path.parent for path in paths)
         for index, path in zip(indices, paths, strict=True):
             folders = [part for part in path.parent.parts if part not in shared]
-            has_twin = sum(other.parent == path.parent for other in paths) > 1
+            has_twin = in_folder[path.parent] > 1
             stems[index] = "_".join([*folders, stems[index], *[path.suffix[1:]] * has_twin])
     return list(map(safe_name, stems))
 
@@ -37,8 +38,11 @@ class Namer:
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Beside the inputs lie the user's labels and other imagery, which may well have our outputs' names."""
-        folders = {folder for file in inputs for folder in (file.parent, file.resolve().parent)}
-        self._beside_inputs |= self._ledger.output.resolve() in {folder.resolve() for folder in folders}
+        output = self._ledger.output.resolve()
+        here = [path for file in inputs for path in (file, file.resolve()) if path.parent.resolve() == output]
+        self._beside_inputs |= bool(here)
+        # Beside an a.tif, the input a.png would pass for its preview. An a.shp would replace the input's a.prj.
+        self._taken.update(f"{path.stem}{suffix}".casefold() for path in here for suffix in (".tif", ".shp"))
 
     def reserve(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
         """A path for each suffix, all with one stem: the given one, if that is free."""

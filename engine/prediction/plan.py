@@ -161,6 +161,9 @@ def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
             jobs.append(job)
     if jobs:
         order.ledger.claim(path for job in jobs for path in job.paths)
+    if not order.products.overwrite and (old := [path for job in jobs for path in job.paths if path.exists()]):
+        others = f" and {len(old) - 1} more" if len(old) > 1 else ""
+        log.warning("Replacing %s%s: made from other inputs or settings, or changed since.", old[0], others)
     _describe(jobs)
     return jobs
 

@@ -141,6 +141,8 @@ class Predictor:
         answer = (
             average_views(self.network.run, images, self.legend.has_field) if self.tta else self.network.run(images)
         )
+        if len(answer) != len(images):  # A network of one size takes a larger window for several scrambled ones.
+            raise ValueError(f"the network takes windows of at most {self.network.window} px: lower --window")
         if not np.isfinite(answer.sum()):
             raise ValueError("the network gives inf or NaN: its weights are broken, or the pixel values are extreme")
         return answer

@@ -112,7 +112,9 @@ class SceneRun(Scene):
             spool = Spool(self._spools / job.key, self.mosaic.grid, self._tiling, self.legend, self._keeps_maps)
             self._spool = spool
             assert isinstance(self.order.polygonizer, FrameFieldPolygonizerCallback)
-            self._polygonizing = self.order.polygonizer.submit(spool, job.polygons, self.order.outlined)
+            self._polygonizing = self.order.polygonizer.submit(
+                spool, job.polygons, self.order.outlined, self.legend.finds_objects
+            )
             self._polygonizing.add_done_callback(lambda _: spool.abandon())
 
     def add(self, tile: Tile, answer: Answer) -> tuple[Block, np.ndarray] | None:

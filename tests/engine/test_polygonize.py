@@ -156,3 +156,9 @@ def test_the_command_does_not_load_torch(run, tmp_path):
     run(house())
     script = "import sys; from engine.polygonize import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "maps.tif", "-o", tmp_path / "new.gpkg"], check=True)
+
+
+def test_objects_that_are_tagged_as_nodata_are_not_lost_in_silence(run, capsys):
+    assert run(house(255), nodata=255)[0] == []
+    assert "give --nodata 0" in capsys.readouterr().err
+    assert run(house(255), "--nodata", "0", nodata=255)[0] == [HOUSE]

@@ -168,3 +168,18 @@ def test_an_interrupted_mosaic_goes_on_where_it_stopped(tmp_path, model, scene, 
     if polygons:
         found, expected = (layer(tmp_path / folder / "mosaic.gpkg")[0] for folder in ("out", "whole"))
         assert len(found) == 8 and shapely.equals_exact(found, expected, 0).all()
+
+
+def test_a_picture_is_still_an_input_beside_its_map(tmp_path, model, scene, noise):
+    scene("a.png", noise(20, 20))
+    for digest in "one", "two":
+        assert predict_files(model(digest=digest), tmp_path, tmp_path).written[0].name == "a.predicted.tif"
+
+
+def test_replacing_a_file_is_said(tmp_path, model, scene, noise, caplog):
+    source = scene("a.tif", noise(20, 20))
+    for _ in range(2):
+        predict_files(model(), source, tmp_path / "out")
+    assert "Replacing" not in caplog.text
+    predict_files(model(digest="two"), source, tmp_path / "out")
+    assert f"Replacing {tmp_path / 'out/a.tif'} and 1 more" in caplog.text

@@ -62,6 +62,8 @@ def test_failures_are_listed_at_the_end(tmp_path, scene, noise, capsys):
         ("MODEL a.tif -o out --device gpu", "auto, cpu, cuda or cuda:N, not 'gpu'"),
         ("MODEL a.tif -o out --runtime torch", "give the checkpoint"),
         ("MODEL a.tif -o out --area none.gpkg", "none.gpkg"),
+        ("MODEL a.tif -o out --format shp", "gives with --polygons"),
+        ("MODEL a.tif -o out --polygons --method asm", "this model gives classes"),
     ],
 )
 def test_mistakes_get_a_short_message(tmp_path, monkeypatch, scene, noise, capsys, arguments, message):

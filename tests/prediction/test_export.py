@@ -130,3 +130,9 @@ def test_foreign_and_future_exports_are_refused(tmp_path, request):
         onnx.save(model, tmp_path / "model.onnx")
         with pytest.raises(ValueError, match=message):
             load_network(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "torch"])
+def test_a_network_of_one_size_refuses_a_larger_window(users_model, noise, runtime):
+    with pytest.raises(ValueError, match="at most 64 px"):
+        Predictor(users_model("OneSize"), trust=True, window=128, runtime=runtime).maps(noise(101, 70))

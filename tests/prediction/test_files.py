@@ -206,3 +206,12 @@ def test_awkward_rasters_give_a_map_or_a_cause(tmp_path, model, real_data, brigh
     ]:
         image = open_raster(source).read()
         np.testing.assert_array_equal(band(tmp_path / source.name), np.where(np.isnan(image[0]), 255, brightest(image)))
+
+
+def test_a_class_may_be_called_interior(tmp_path, model, scene, houses, layer):
+    predictor = model(classes={0: "interior", 1: "background", 2: "boundary"})
+    image = houses(40, 40, [(5, 5, 25, 25)])
+    image[1] = 100
+    predict_files(predictor, scene("a.tif", image), tmp_path / "out", Products(polygons=True))
+    polygons, columns = layer(tmp_path / "out/a.gpkg")
+    assert dict(zip(columns["class"], shapely.area(polygons), strict=True)) == {"interior": 100, "background": 300}

@@ -7,6 +7,7 @@ import torch
 from callbacks import ActiveSkeletonsPolygonizerCallback, FrameFieldPolygonizerCallback, polygonizers
 from engine import Event, Task, Trainer, on
 from engine.prediction import predict_files
+from engine.tasks import SegmentationTask
 
 HOUSE = [(10, 20, 20, 40)]
 BOUNDS = 500010, 3999990, 500020, 3999995
@@ -66,3 +67,16 @@ def test_the_network_runs_ahead_but_only_as_far_as_the_queue(tmp_path, monkeypat
 def test_wrong_settings_are_refused_at_once(wrong):
     with pytest.raises(ValueError, match=str(*wrong.values())):
         FrameFieldPolygonizerCallback(**wrong)
+
+
+@pytest.mark.parametrize(
+    ("names", "areas"),
+    [(["background", "pool"], {"pool": 200}), (["grass", "pool", "road"], {"grass": 2200, "pool": 200})],
+)
+def test_a_softmax_gives_its_classes_not_its_first_channel(tmp_path, layer, names, areas):
+    logits = torch.zeros(1, len(names), 40, 60)
+    logits[:, 0], logits[:, 1, 10:20, 20:40] = 10, 20
+    task = SegmentationTask(torch.nn.Identity(), torch.nn.CrossEntropyLoss(), class_names=names)
+    Trainer([FrameFieldPolygonizerCallback()], output_dir=tmp_path).predict(task, [{"image": logits}])
+    polygons, columns = layer(tmp_path / "polygons/000000.gpkg")
+    assert dict(zip(columns["class"], shapely.area(polygons), strict=True)) == pytest.approx(areas, rel=0.02)
