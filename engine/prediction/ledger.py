@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import logging
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ import rasterio
 from engine.files import write_text
 from imagery import Raster
 from imagery.raster_file import GDAL_OPTIONS
+
+log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -37,7 +41,15 @@ class Ledger:
             return False
 
     def forget(self, paths: Sequence[Path]) -> None:
-        self._record(paths).unlink(missing_ok=True)
+        """Make way for new outputs. A layer that has changed since we wrote it is someone's work, and is copied."""
+        record = self._record(paths)
+        for path in paths if record.exists() else ():
+            edited = path.stat().st_mtime_ns if path.exists() else 0
+            if path.suffix in (".gpkg", ".geojson", ".fgb") and edited > record.stat().st_mtime_ns:
+                copy = path.with_suffix(f".edited-{edited // 10**9}{path.suffix}")
+                shutil.copy2(path, copy)
+                log.warning("%s was changed after it was predicted, so it is kept as %s.", path, copy.name)
+        record.unlink(missing_ok=True)
 
     def finish(self, paths: Sequence[Path], key: str) -> None:
         sizes = {path.name: path.stat().st_size for path in paths}

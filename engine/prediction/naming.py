@@ -33,14 +33,12 @@ class Namer:
         """`layers` are the vector files that the run reads, which an earlier one may have written."""
         here = [Path(path).resolve() for path in layers if Path(path).resolve().parent == ledger.output.resolve()]
         self._ledger, self._taken = ledger, {path.name.casefold() for path in here}
-        self._beside_inputs = False
         self.protect(file for source in sources for file in source.files)
 
     def protect(self, inputs: Iterable[Path]) -> None:
-        """Beside the inputs lie the user's labels and other imagery, which may well have our outputs' names."""
+        """Keep clear of the names that go with inputs in the output folder."""
         output = self._ledger.output.resolve()
         here = [path for file in inputs for path in (file, file.resolve()) if path.parent.resolve() == output]
-        self._beside_inputs |= bool(here)
         # Beside an a.tif, the input a.png would pass for its preview. An a.shp would replace the input's a.prj.
         self._taken.update(f"{path.stem}{suffix}".casefold() for path in here for suffix in (".tif", ".shp"))
 
@@ -55,5 +53,5 @@ class Namer:
         return paths
 
     def _is_free(self, path: Path) -> bool:
-        is_users = self._beside_inputs and os.path.lexists(path) and not self._ledger.owns(path)
+        is_users = os.path.lexists(path) and not self._ledger.owns(path)
         return path.name.casefold() not in self._taken and not is_users

@@ -183,3 +183,16 @@ def test_replacing_a_file_is_said(tmp_path, model, scene, noise, caplog):
     assert "Replacing" not in caplog.text
     predict_files(model(digest="two"), source, tmp_path / "out")
     assert f"Replacing {tmp_path / 'out/a.tif'} and 1 more" in caplog.text
+
+
+def test_a_users_file_and_an_edited_layer_survive(tmp_path, model, scene, noise):
+    source, out = scene("a.tif", noise(20, 20)), tmp_path / "out"
+    out.mkdir()
+    (out / "a.tif").write_text("labels")
+    predict_files(model(), source, out, Products(polygons=True))
+    layer = out / "a.predicted.gpkg"
+    layer.write_text("hours of editing")
+    os.utime(layer, (layer.stat().st_mtime + 60,) * 2)
+    predict_files(model(digest="two"), source, out, Products(polygons=True))
+    assert (out / "a.tif").read_text() == "labels"
+    assert [path.read_text() for path in out.glob("*.edited-*")] == ["hours of editing"]
