@@ -59,6 +59,7 @@ class MLFlowLogger(Logger):
         self._params: dict[str, str] = {}
         self._metrics: deque[tuple[str, float, int, int]] = deque(maxlen=METRICS_HELD)
         self._sending: list[tuple[str, float, int, int]] = []
+        self._refused = False
         self._run: Run | None = None
         self._courier = Courier(lambda: self._run.ping() if self._run else None)
 
@@ -106,8 +107,14 @@ class MLFlowLogger(Logger):
         while self._sending or self._metrics:
             # What was being sent when the server went away goes first.
             self._sending = self._sending or [self._metrics.popleft() for _ in range(min(len(self._metrics), 1000))]
-            self._run.log_metrics(self._sending)
-            self._sending = []
+            try:
+                self._run.log_metrics(self._sending)
+            except Exception:
+                self._run.ping()
+                # The server is there. A batch that it refuses twice must not block all the later ones.
+                self._sending, self._refused = [] if self._refused else self._sending, not self._refused
+                raise
+            self._sending, self._refused = [], False
 
     def log_image(self, name: str, image: np.ndarray, step: int) -> None:
         png = io.BytesIO()
