@@ -78,7 +78,11 @@ def main(folder: Path, kills: int, ranks: int, seed: int) -> int:
         before = changed(awaited)
         while changed(awaited) == before and run.poll() is None:
             time.sleep(0.01)
-        time.sleep(chance.uniform(0, 4 * step_seconds))
+        # A random moment in the next few steps. The machine may have sped up, so a count of saves bounds it too.
+        moment, saves = time.monotonic() + chance.uniform(0, 3 * step_seconds), {changed(last)}
+        while time.monotonic() < moment and len(saves) < 5:
+            saves.add(changed(last))
+            time.sleep(0.002)
         if run.poll() is not None:
             sys.exit(f"The run ended by itself, with status {run.returncode}, before kill {kill}.")
         kill_everything_in(folder)
