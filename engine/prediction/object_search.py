@@ -36,13 +36,15 @@ class Detecting:
 
     def __init__(self, predictor: Predictor, height: int, width: int, threshold: float) -> None:
         self.tiles, self._threshold = list(predictor.tiling(height, width)), threshold
-        self._seams = Seams(predictor.overlap, are_boxes=predictor.network.card.task == "detection")
+        self._task = predictor.network.card.task
+        self._seams = Seams(predictor.overlap, are_boxes=self._task == "detection")
 
     def given(self, tile: Tile) -> tuple[Any, ...]:
         return (self._threshold,)
 
     def add(self, tile: Tile, image: np.ndarray, found: Objects) -> Objects:
-        return self._seams.add(tile, _placed(found, tile, image))
+        found = _placed(found, tile, image)
+        return self._seams.add(tile, _without_repeats(found) if self._task == "polymapper" else found)
 
     def finish(self) -> Objects:
         return self._seams.settle()
@@ -102,6 +104,18 @@ def search(predictor: Predictor, read: Reader, height: int, width: int, boxes: O
 def centres_of(objects: Objects) -> np.ndarray:
     """A point inside each."""
     return shapely.point_on_surface(objects.polygons)
+
+
+def _without_repeats(found: Objects) -> Objects:
+    """Boxes that differ enough to pass the detector's suppression often get a ring around the same roof."""
+    found = found[np.argsort(-found.scores, kind="stable")]
+    pairs = shapely.STRtree(found.polygons).query(found.polygons, "intersects")
+    pairs = pairs[:, (pairs[0] < pairs[1]) & (found.labels[pairs[0]] == found.labels[pairs[1]])]
+    common = shapely.area(shapely.intersection(*found.polygons[pairs]))
+    kept = np.ones(len(found), bool)
+    for surer, other in sorted(pairs.T[common > shapely.area(found.polygons)[pairs].min(0) / 2].tolist()):
+        kept[other] &= ~kept[surer]
+    return found[kept]
 
 
 def _placed(found: Objects, tile: Tile, image: np.ndarray) -> Objects:

@@ -117,6 +117,14 @@ def test_the_window_with_most_room_decides_class_score_and_shape():
     assert objects(([],), ([shapely.box(64, 10, 70, 30)],)) == []
 
 
+def test_a_polymapper_gives_one_ring_for_a_roof():
+    """The second repeats the first. The third repeats only the second, and the last is of another class."""
+    rings = [shapely.box(x, 0, x + 20, 20) for x in (0, 8, 16, 0)]
+    answer = Objects.of(rings, [1, 1, 1, 2], [0.9, 0.8, 0.7, 0.6])[::-1]
+    found = finder("polymapper", see=lambda *_: answer).objects(np.ones((3, 40, 40)))
+    assert found.scores.tolist() == [0.9, 0.7, 0.6]
+
+
 def test_what_waits_doesnt_grow_with_the_scene():
     seams, held, given_out = Seams(32, are_boxes=True), [], 0
     for tile in Tiling(64 * 30 + 32, 160, 96, 32):
