@@ -41,3 +41,4 @@ hyperparameters: {batch_size: 6, encoder_lr: 7e-4, no_decay_on_norms_and_biases:
 trainer: {max_epochs: 5, gradient_clip_val: 2.0, num_sanity_val_steps: 0}
 callbacks:
   - {_target_: callbacks.ModelCheckpoint, monitor: mask_ap_50/val, mode: max}
+  - {_target_: callbacks.ObjectDetectionResultCallback, n_samples: 2}

@@ -42,3 +42,4 @@ hyperparameters: {batch_size: 4, encoder_lr: 1e-3, no_decay_on_norms_and_biases:
 trainer: {max_epochs: 5, gradient_clip_val: 2.0, num_sanity_val_steps: 0}
 callbacks:
   - {_target_: callbacks.ModelCheckpoint, monitor: iou/val, mode: max}
+  - {_target_: callbacks.PolygonRNNResultCallback, n_samples: 2}

@@ -71,7 +71,8 @@ class Detector(ObjectModel):
         num_classes = num_classes or self.num_classes
         if self._two_stage:
             roi = self.heads.roi_heads
-            roi.box_predictor.__init__(roi.box_predictor.cls_score.in_features, num_classes)
+            predictor, width = roi.box_predictor, roi.box_predictor.cls_score.in_features
+            predictor.cls_score, predictor.bbox_pred = nn.Linear(width, num_classes), nn.Linear(width, 4 * num_classes)
             if self.has_masks:
                 roi.mask_predictor.mask_fcn_logits = _with_outputs(roi.mask_predictor.mask_fcn_logits, num_classes)
             return

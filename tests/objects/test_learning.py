@@ -130,7 +130,5 @@ def test_two_ranks_train_alike_and_score_as_one(tmp_path):
         task.model.load_state_dict(first[name]["average"])
         alone = script["validate"](task)
         assert alone.get("ar/val", alone.get("iou/val")) > 0
-        scores = {key: value for key, value in alone.items() if not key.startswith("loss")}
         for rank in first, second:
-            assert {key: rank[name]["scores"][key] for key in scores} == pytest.approx(scores, rel=1e-9, nan_ok=True)
-            assert rank[name]["scores"]["loss/val"] == pytest.approx(alone["loss/val"], rel=0.05)
+            assert rank[name]["scores"] == pytest.approx(alone, rel=1e-5, nan_ok=True)

@@ -30,9 +30,12 @@ def test_no_built_in_limit_loses_the_objects_of_a_crowded_window(tiny_task, name
     assert len(found["boxes"]) > 400
 
 
-def test_bfloat16_does_not_round_the_boxes(tiny_task):
+@pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet"])
+def test_bfloat16_does_not_round_the_boxes_even_with_a_new_head(tiny_task, name):
+    model = tiny_task(name, channels=8).model.eval()
+    model.renew_head()
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        (found,) = tiny_task("RetinaNet", channels=8).model.eval()(torch.randn(1, 3, 32, 320), min_score=0.0)
+        (found,) = model(torch.randn(1, 3, 32, 320), min_score=0.0)
     far = found["boxes"][found["boxes"] > 256]
     assert (far != far.bfloat16().float()).any()
 
