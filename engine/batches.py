@@ -17,7 +17,7 @@ def sample_count(batch: Any) -> int:
     if isinstance(batch, torch.Tensor):
         return batch.shape[0] if batch.ndim else 1
     if isinstance(batch, tuple | list):
-        first = next(iter(batch), None)
+        first = batch[0] if batch else None
     elif isinstance(batch, Mapping):
         first = next((value for value in batch.values() if isinstance(value, torch.Tensor | list | tuple)), None)
     else:

@@ -1,7 +1,6 @@
 """From batches to an update of the weights: AMP, DDP, clipping, and skipping what isn't finite."""
 
 import logging
-import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -71,6 +70,7 @@ class Updater:
         # Looking at a value costs nothing on the CPU. On a GPU it is a sync, which only fp16 has to pay for.
         self._checks = world.device.type == "cpu" or self._scaler is not None
         self._ddp: tuple[list[bool], DistributedDataParallel] | None = None
+        self._found, self._one = torch.zeros(1, device=world.device), torch.ones(1, device=world.device)
         self._steps: list[Step] = []
         self._skipped_in_a_row = self._bad_losses_in_a_row = 0
         self.last_fault = ""
@@ -124,11 +124,10 @@ class Updater:
         """Clip and step, or leave everything as it was if any rank met inf or NaN. Return whether it stepped."""
         steps, self._steps = self._steps, []
         parameters = self._optimized()
-        norms = _gradient_norms(parameters) if self._clip or self._checks else []
-        sound = not self._checks or self._is_finite([*(step.loss for step in steps), *norms])
+        sound = not self._checks or self._is_finite(steps, parameters)
         if sound:
-            if self._clip and self._by_norm and norms:
-                nn.utils.clip_grads_with_norm_(parameters, self._clip, torch.stack(norms).norm())
+            if self._clip and self._by_norm:
+                nn.utils.clip_grad_norm_(parameters, self._clip)
             elif self._clip:
                 nn.utils.clip_grad_value_(parameters, self._clip)
             self._optimizer.step()
@@ -139,12 +138,21 @@ class Updater:
             self._scaler.update()
         return sound
 
-    def _is_finite(self, values: list[Tensor]) -> bool:
+    def _is_finite(self, steps: list[Step], parameters: list[Tensor]) -> bool:
+        values = [step.loss.data for step in steps]
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                gradient = gradient._values() if gradient.is_sparse else gradient
+                values.append(torch.view_as_real(gradient) if gradient.is_complex() else gradient)
         if self._statistics:
             values.append(self._statistics.largest())
-        if not values[0].is_cpu:  # One sync, not one for each.
-            values = [torch.stack([value.detach().float().view(()) for value in values]).sum()]
-        return not self._world.max(not math.isfinite(sum(map(Tensor.item, values))))[0]
+        if not values[0].is_cpu:  # There, the kernel below takes tensors of one type.
+            values = [value.float() for value in values]
+        # GradScaler's own kernel, with a scale of 1: one pass, and one flag to read.
+        torch._amp_foreach_non_finite_check_and_unscale_(values, self._found, self._one)
+        if found := self._found.item():
+            self._found.zero_()
+        return not self._world.max(found)[0]
 
     def _skip(self, steps: list[Step]) -> None:
         if self._statistics:
@@ -176,12 +184,6 @@ class Updater:
         if self._scaler and saved["scaler"]:
             self._scaler.load_state_dict(saved["scaler"])
         self._skipped_in_a_row, self._bad_losses_in_a_row = saved["skips"]
-
-
-def _gradient_norms(parameters: list[Tensor]) -> list[Tensor]:
-    gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    return list(torch._foreach_norm(dense)) if dense else []
 
 
 def diverged(culprit: str) -> DivergedError:
