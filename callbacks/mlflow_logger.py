@@ -51,7 +51,7 @@ class MLFlowLogger(Logger):
         run_id: str | None = None,
     ) -> None:
         if find_spec("mlflow") is None:
-            raise ConfigError("MLFlowLogger needs MLflow: pip install 'mansard[mlflow]'")
+            raise ConfigError("MLFlowLogger needs MLflow: pip install 'mlflow>=3.1'")
         self.experiment_name, self.run_name, self.log_model = experiment_name, run_name, log_model
         self.tracking_uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "")
         self.tags = _as_text(tags or {})

@@ -37,7 +37,7 @@ class Segformer(nn.Module):
         try:
             from transformers import SegformerConfig, SegformerForSemanticSegmentation
         except ImportError as error:
-            raise ValueError("models.Segformer needs transformers: pip install 'mansard[transformers]'") from error
+            raise ValueError("models.Segformer needs transformers: pip install transformers") from error
         if size not in SIZES:
             raise ValueError(f"Segformer has no size '{size}'. It takes {', '.join(SIZES)}.")
         if unknown := [key for key in config or {} if not hasattr(SegformerConfig(), key)]:

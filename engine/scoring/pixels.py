@@ -23,6 +23,8 @@ MOST_VALUES = 1000
 class RasterLabels:
     def __init__(self, path: str, grid: Grid | None = None) -> None:
         raster = open_classes(path, grid)
+        if 0.9 < 255 * raster.file.scales[0] < 1.1:
+            raise DataError(f"{raster.name} holds probabilities, not classes. Score the map or the polygons instead.")
         # Masks often declare their background, or their buildings, to be nodata. The counts will tell.
         doubtful = int(raster.nodata) if raster.nodata in (0, IGNORE) else None
         self._raster = raster if doubtful is None else open_classes(path, grid, keep_nodata=True)

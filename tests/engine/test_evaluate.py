@@ -232,3 +232,13 @@ def test_real_vectors_match_the_raster_that_was_drawn_from_them(real_data, run):
     folder = real_data / "slovenia"
     scores = run(folder / "LULC.gpkg", folder / "lulc.tif", "--class-field", "LULC_ID", "--ignore", 0)
     assert scores["accuracy"] > 0.99
+
+
+def test_saved_probabilities_are_not_taken_for_classes(tmp_path, capsys):
+    grid = {"width": 2, "height": 1, "crs": "EPSG:32631", "transform": rasterio.Affine(1, 0, 5e5, 0, -1, 5e6)}
+    for name, scale in ("truth.tif", 1), ("a.maps.tif", 1 / 254):
+        with rasterio.open(tmp_path / name, "w", count=1, dtype="uint8", **grid) as raster:
+            raster.write(np.array([[[0, 1]]], "uint8"))
+            raster.scales = [scale]
+    assert main([str(tmp_path / "truth.tif"), str(tmp_path / "a.maps.tif")]) == 2
+    assert "probabilities, not classes" in capsys.readouterr().err
