@@ -1,6 +1,8 @@
 """The processes of a run, and the little that they tell one another beside gradients."""
 
+import atexit
 import os
+import time
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
@@ -82,6 +84,8 @@ def _join(device: torch.device) -> None:
 
 @cache
 def _gloo_group(everyone: dist.ProcessGroup) -> Any:
+    # Gloo's threads need the GIL to free their last tensors, and abort the process if Python has shut down by then.
+    atexit.register(time.sleep, 0.5)
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
