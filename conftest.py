@@ -1,9 +1,10 @@
 """What tests and benchmarks share."""
 
 import os
-from pathlib import Path
 
 import pytest
+
+from benchmarks.workloads import DATA
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -18,10 +19,9 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data():
-    folder = Path(os.environ.get("MANSARD_DATA", Path(__file__).parent.parent / "shared" / "data")).resolve()
-    if not folder.is_dir():
+    if not DATA.is_dir():
         pytest.skip("no real data: set MANSARD_DATA to its folder")
-    return folder
+    return DATA
 
 
 def pytest_runtest_setup(item):
