@@ -1,4 +1,4 @@
-"""The one place that knows how pytorch-segmentation-models-trainer spells a config."""
+"""A training config of the peer, as one of ours."""
 
 from typing import Any
 
