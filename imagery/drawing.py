@@ -6,11 +6,20 @@ far beyond the grid. They are never clipped, which is why a window's cut leaves 
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numba
 import numpy as np
 
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+def compiled(function: Callable[..., Any]) -> Any:
+    njit = partial(numba.njit, function, nogil=True, error_model="numpy")
+    try:
+        return njit(cache=True)
+    except RuntimeError:  # Neither the install nor the user's cache can be written, as in some containers.
+        return njit()
 
 
 @compiled

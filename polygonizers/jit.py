@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,11 @@ def jit(function: Function) -> Function:
     """Compile once for all runs, and let other threads, such as a network's, work meanwhile."""
     # Numba's cache goes by this name, and by itself would miss a change to a function or constant of another file.
     function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename)):x}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    njit = partial(numba.njit, function, nogil=True, error_model="numpy")
+    try:
+        return njit(cache=True)
+    except RuntimeError:  # Neither the install nor the user's cache can be written, as in some containers.
+        return njit()
 
 
 @cache
