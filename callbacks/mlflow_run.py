@@ -9,7 +9,6 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
-from engine import checkpoint
+from engine import checkpoint, package
 
 LONGEST_NAME, LONGEST_VALUE = 240, 6000
 _MODEL_TAG = "mansard.model_sha256"
@@ -146,6 +145,7 @@ class Run:
         # MLflow warns that there is no input example, but would load the model once more to try one.
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
             Path(scratch, "model.ckpt").write_bytes(slim.getbuffer())
+            wheel = package.write_wheel(Path(scratch))
             mlflow.pyfunc.save_model(
                 os.path.join(scratch, "model"),
                 loader_module="engine.prediction.pyfunc",
@@ -153,8 +153,10 @@ class Run:
                 mlflow_model=Model(logged.artifact_location, self.id, model_id=logged.model_id),
                 # No input schema, as it would refuse every type of pixel but one.
                 signature=ModelSignature(params=ParamSchema([ParamSpec("maps", "boolean", False)])),
-                pip_requirements=[f"mansard=={metadata.version('mansard')}"],
+                # By file and never by name: on a package index, `mansard` may be a stranger's.
+                pip_requirements=[f"./{wheel.name}"],
             )
+            wheel.rename(Path(scratch, "model", wheel.name))
             client.log_model_artifacts(logged.model_id, os.path.join(scratch, "model"))
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(self.id, [LoggedModelOutput(logged.model_id, step)])

@@ -9,3 +9,5 @@ from .state import State as State
 from .task import Step as Step
 from .task import Task as Task
 from .trainer import Trainer as Trainer
+
+__version__: str

@@ -9,10 +9,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 
-from engine import secrets
+from engine import __version__, secrets
 from engine.errors import DivergedError
+from engine.package import PACKAGES, ROOT
 
 COMMANDS = {
     "train": "train a model from a YAML config",
@@ -22,7 +22,6 @@ COMMANDS = {
     "export": "write a checkpoint as one ONNX file",
     "demo": "generate a town, train on it and map it",
 }
-PACKAGES = "callbacks", "engine", "imagery", "losses", "models", "polygonizers"
 _OUT_OF_MEMORY = (
     "Out of memory. For training, lower hyperparameters.batch_size (and raise trainer.accumulate_grad_batches to "
     "match), crop_size or data_loader.num_workers, or set trainer.precision to bf16. For prediction, lower the window."
@@ -76,7 +75,7 @@ class _OwnPackages:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)]) if name in PACKAGES else None
+        return PathFinder.find_spec(name, [str(ROOT)]) if name in PACKAGES else None
 
 
 class _Terminal(logging.Handler):
@@ -100,6 +99,9 @@ def main(argv: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in COMMANDS:
         return importlib.import_module(f"engine.{name}").main(rest)
+    if name == "--version":
+        print(f"mansard {__version__}")
+        return 0
     asked = name in ("-h", "--help")
     lines = [f"  {command:<11} {summary}" for command, summary in COMMANDS.items()]
     print("usage: mansard COMMAND [--help] ...\n", *lines, sep="\n", file=sys.stdout if asked else sys.stderr)

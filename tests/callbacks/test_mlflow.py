@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.metadata import Distribution
 from unittest import mock
 from urllib.request import urlopen
 
@@ -112,6 +113,11 @@ def test_the_registered_model_gives_the_commands_map_in_a_new_process(tmp_path, 
     assert run.data.metrics["iou/val"] == json.loads((tmp_path / "run/summary.json").read_text())["iou/val"]
     assert len(list(server.folder.glob(f"files/{experiment}/{run.info.run_id}/artifacts/pictures/**/*.png"))) == 2
     assert model.source_run_id == run.info.run_id
+    [listed] = server.folder.glob("files/**/requirements.txt")
+    [ours] = [line for line in listed.read_text().splitlines() if "mansard" in line]
+    [wheel] = Distribution.discover(path=[str(listed.parent / ours)])
+    assert ours.startswith("./") and "engine/prediction/pyfunc.py" in map(str, wheel.files)
+    assert any(each.startswith("onnxruntime") for each in wheel.requires)
 
     script = f"""
 import mlflow, numpy, rasterio
