@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The versions that CI tests. Any torch from 2.11 works: make TORCH="torch torchvision" ...
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: install demo test lint benchmarks
+.PHONY: install demo test lint docs check-install check-benchmarks benchmarks
 
 install: .venv/installed
 
@@ -24,6 +24,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+check-install: install
+	$(BIN)/python scripts/check_install.py
+
+# Each benchmark once, untimed.
+check-benchmarks: install
+	$(BIN)/pytest benchmarks --benchmark-disable --quiet
 
 benchmarks: install
 	$(BIN)/pytest benchmarks --benchmark-only
