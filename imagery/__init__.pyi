@@ -12,11 +12,11 @@ from .ground import reproject as reproject
 from .mosaic import Mosaic as Mosaic
 from .mosaic import group_sheets as group_sheets
 from .normalize import Normalize as Normalize
+from .object_batches import Objects as Objects
 from .object_datasets import CocoDataset as CocoDataset
 from .object_datasets import InstanceSegmentationDataset as InstanceSegmentationDataset
 from .object_datasets import ObjectDetectionDataset as ObjectDetectionDataset
 from .object_datasets import PolygonRNNDataset as PolygonRNNDataset
-from .objects import Objects as Objects
 from .picture_transforms import PictureTransform as PictureTransform
 from .pictures import read_picture as read_picture
 from .preprocessing import Preprocessing as Preprocessing

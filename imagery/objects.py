@@ -7,7 +7,6 @@ import numpy as np
 import shapely
 from affine import Affine
 from rasterio import features
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .raster_file import Window
 
@@ -108,7 +107,3 @@ def traced(mask: np.ndarray) -> shapely.Geometry:
     """The outline of a mask's true pixels, along their borders."""
     shapes = features.shapes(mask.astype(np.uint8), mask.astype(bool))
     return shapely.MultiPolygon([shapely.geometry.shape(shape) for shape, _ in shapes])
-
-
-# torch's documented way to teach every DataLoader a type: a batch holds a list, with one `Objects` for each image.
-default_collate_fn_map[Objects] = lambda samples, **_: list(samples)

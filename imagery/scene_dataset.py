@@ -1,27 +1,20 @@
 """Samples straight from whole scenes and their labels, with no tiling step."""
 
-import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import shapely
 
 from .catalogue import Catalogue
-from .class_rasters import open_classes
 from .classes import ClassSpec, Value, some
 from .errors import DataError
-from .labels import Query, RasterLabels, SharedLayers, VectorLabels
-from .pairing import find_labels, pair_by_name
-from .places import File, Places, Polygons
-from .raster_file import RasterFile, Window
-from .sampling import GridWindows
+from .grid_windows import GridWindows
+from .labelled_scenes import LabelledScenes
+from .labels import Query, VectorLabels
+from .places import File, Polygons
+from .raster_file import Window
 from .site_dataset import SiteDataset, ground_under, require_count
-from .sites import Site
-from .sources import SourceLike, find_rasters
-
-log = logging.getLogger(__name__)
+from .sources import SourceLike
 
 
 class SceneDataset(SiteDataset):
@@ -69,35 +62,7 @@ class SceneDataset(SiteDataset):
         )
         require_count("crop_size", crop_size)
         self._crop_size, self.allow_overlap = crop_size, allow_overlap
-        self._area = Places.from_files("area", area) if area else None
-        self._ignore = Places.from_files("ignore", ignore) if ignore else None
-        self._query = Query(layer, where, class_field)
-        self._images = find_rasters(images)
-        self._label_files, self._vectors = find_labels(labels, self._images)
-        if not self._vectors and self._query != Query():
-            raise ValueError(
-                f"layer, where and class_field are for vector labels, but {self._label_files[0]} is a raster"
-            )
-        self._pairs = self._pair(in_order=isinstance(images, list | tuple) and isinstance(labels, list | tuple))
-        self._shared = None if self._pairs else SharedLayers(self._label_files, self._query)
-
-    def _pair(self, in_order: bool) -> list[str] | None:
-        """Each image's own label file, or None if they all share the vector files."""
-        files, names = self._label_files, [image.path for image in self._images]
-        if len(files) == 1:
-            if self._vectors:
-                return None
-            # A mask that has no place, and is named after one of the images, is not the others' too.
-            is_shared = len(names) == 1 or RasterFile(files[0]).grid.is_placed
-            return (None if is_shared else pair_by_name(names, files)) or files * len(names)
-        if (pairs := pair_by_name(names, files)) or self._vectors:
-            return pairs
-        if in_order and len(files) == len(names):
-            return files
-        raise DataError(
-            f"No label file ({some(files, 3)}) is named like an image ({some(names, 3)}). Rename them, give two lists "
-            "in the same order, or join the labels into one mosaic with gdalbuildvrt."
-        )
+        self._scenes = LabelledScenes(images, labels, Query(layer, where, class_field), area, ignore)
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -105,62 +70,10 @@ class SceneDataset(SiteDataset):
 
     @property
     def _files(self) -> Iterator[File]:
-        for image in self._images:
-            yield from image.files or [Path(image.path)]
-        for path in self._label_files:
-            stem, suffix = os.path.splitext(path)
-            yield from [path, f"{stem}.dbf", f"{stem}.prj"] if suffix == ".shp" else [path]
+        return self._scenes.files
 
     def _find_sites(self) -> Catalogue:
-        found = Catalogue.of([image.path for image in self._images], self._open_site, self._problems)
-        if self._shared and found.sites:
-            found = self._on_labelled_ground(found, self._shared)
-        if self._area:
-            found = found.then(self._area.keep)
-        if self._ignore:
-            found = found.then(self._ignore.remove)
-        if not found.sites:
-            raise DataError(
-                f"No labelled ground of {some(self._images, 3)} is left. Check `labels`, `area` and `ignore`, and that "
-                "each has the right CRS."
-            )
-        return found
-
-    def _open_site(self, number: int) -> Site:
-        image = self._open_image(self._images[number])
-        files = [self._pairs[number]] if self._pairs else self._label_files
-        if self._vectors:
-            return Site(image, VectorLabels(files, self._query, image.grid, self._shared))
-        raster = open_classes(files[0], image, keep_nodata=True)
-        site = Site(image, RasterLabels(raster))
-        if raster.file_grid.matches(image.grid):
-            return site
-        pixel = abs(image.transform.determinant) ** 0.5
-        return site.within(raster.file_grid.footprint(image.crs).buffer(pixel / 2, join_style="mitre")) or site
-
-    def _on_labelled_ground(self, found: Catalogue, layers: SharedLayers) -> Catalogue:
-        """Check that the shared layer lies on the images. Without `area`, keep to its extent."""
-        if found.is_whole:  # A country's layer need not be held for one town.
-            for crs in {site.image.crs for site in found.sites}:
-                grounds = [site.ground for site in found.sites if site.image.crs == crs]
-                layers.bounds[crs] = tuple(shapely.total_bounds(grounds))
-        if not any(layers[site.image.crs].touches(site.ground) for site in found.sites):
-            if not found.is_whole:
-                return self._on_labelled_ground(found.whole(), layers)
-            chosen = f" where {self._query.where}" if self._query.where else ""
-            raise DataError(
-                f"No polygon of {some(self._label_files, 3)}{chosen} overlaps {some(self._images, 3)}. "
-                "Check that each has the right CRS."
-            )
-        if self._area:
-            return found
-        kept = found.then(Places(layers.extents).keep)
-        self._tell_loss(found, kept, "lies beyond the labels' extent and is ignored. `area` can say what is labelled")
-        return kept
-
-    def _tell_loss(self, before: Catalogue, after: Catalogue, reason: str) -> None:
-        if (lost := 1 - after.area / before.area) > 1e-4:
-            log.info("%.3g%% of %s %s.", 100 * lost, some(self._images, 3), reason)
+        return self._scenes.find_sites(self._open_image, self._problems)
 
     def hold_out(self, others: Iterable[object]) -> None:
         """Cut the other datasets' ground out of this one, imagery included, unless `allow_overlap` is set."""
@@ -169,15 +82,16 @@ class SceneDataset(SiteDataset):
         kept = self._found.then(ground_under(others).hide)
         if not kept.sites:
             raise DataError(
-                f"All the labelled ground of {some(self._images, 3)} is also validation or test ground, so none is "
-                "left to train on. Give each dataset its own `area`, or set `allow_overlap: true` on the training set."
+                f"All the labelled ground of {some(self._scenes.images, 3)} is also validation or test ground, so none "
+                "is left to train on. Give each dataset its own `area`, or set `allow_overlap: true` on the training "
+                "set."
             )
-        self._tell_loss(self._found, kept, "is validation or test ground, and is cut out of training")
+        self._scenes.tell_loss(self._found, kept, "is validation or test ground, and is cut out of training")
         self._use(kept)
 
     @property
     def has_outlines(self) -> bool:
-        return self._vectors and self.samples_per_epoch is None
+        return self._scenes.has_vectors and self.samples_per_epoch is None
 
     def outlines(self, index: int) -> np.ndarray:
         """The true objects that touch a window of the grid, in its pixels. Only the scene's edge cuts them."""

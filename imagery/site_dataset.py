@@ -13,18 +13,19 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from . import object_batches  # noqa: F401
 from .catalogue import Catalogue, attempt_each
 from .class_rasters import IGNORE
 from .classes import Classes, ClassSpec, Numbering, Value, some
 from .errors import DataError
 from .fingerprints import fingerprint
-from .labels import RasterLabels
-from .object_samples import OBJECTS, take_objects, with_background
+from .grid_windows import GridWindows
+from .object_samples import OBJECTS, take_objects
 from .places import Places, choose_blocks
 from .preprocessing import Preprocessing
 from .raster_file import Window
 from .rasters import Raster, open_raster
-from .sampling import BalancedWindows, GridWindows, RandomTiles, RandomWindows, uniform
+from .sampling import BalancedWindows, RandomTiles, RandomWindows, uniform
 from .sites import Site
 from .sources import SourceLike
 from .survey import Survey, read_everything
@@ -253,12 +254,8 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
     @cached_property
     def _classes(self) -> tuple[Classes, Classes]:
         named = self._numbering.spec is not None or self._numbering.training
-        found = Survey(self._found, WINDOWS_FOR_SHARES if named else WINDOWS_FOR_VALUES).values()
-        rasters = isinstance(self._found.sites[0].labels, RasterLabels)
-        stated, assumed = self._numbering.resolve(found, rasters)
-        if OBJECTS in self._targets:
-            return with_background(stated, rasters), with_background(assumed, rasters)
-        return stated, assumed
+        survey = Survey(self._found, WINDOWS_FOR_SHARES if named else WINDOWS_FOR_VALUES)
+        return survey.classes(self._numbering, for_objects=OBJECTS in self._targets)
 
     @cached_property
     def _windows(self) -> GridWindows | RandomWindows | RandomTiles:

@@ -9,11 +9,12 @@ import numpy as np
 
 from .catalogue import Catalogue, attempt_each
 from .class_rasters import IGNORE
-from .classes import Classes, Value, some
+from .classes import Classes, Numbering, Value, some
 from .errors import DataError
+from .grid_windows import GridWindows
 from .labels import RasterLabels
+from .object_samples import with_background
 from .raster_file import Window
-from .sampling import GridWindows
 from .sites import Site
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ SIDE = 256
 class Survey:
     """At most that many windows of the sites, always the same ones."""
 
-    def __init__(self, catalogue: Catalogue, most: int) -> None:
+    def __init__(self, catalogue: Catalogue, most: int | None) -> None:
+        self._rasters = any(isinstance(site.labels, RasterLabels) for site in catalogue.sites[:1])
         grid = GridWindows(catalogue.sites, (SIDE, SIDE))
         self.windows = grid.counted(most)
         self.complete = catalogue.is_whole and len(self.windows) == len(grid)
@@ -36,6 +38,13 @@ class Survey:
             with suppress(DataError, OSError):  # A bad file is reported when its mask is read, among all others.
                 found[site.labels.name] |= site.labels.values(window, site.outside(window))
         return found
+
+    def classes(self, numbering: Numbering, for_objects: bool = False) -> tuple[Classes, Classes]:
+        """The classes of these labels, without and with an assumed meaning of 255."""
+        stated, assumed = numbering.resolve(self.values(), self._rasters)
+        if for_objects:
+            return with_background(stated, self._rasters), with_background(assumed, self._rasters)
+        return stated, assumed
 
     def counts(self, classes: Classes, with_imagery: bool) -> np.ndarray:
         """The pixels of each mask value. Only the imagery can tell which have no data."""
