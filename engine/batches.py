@@ -8,6 +8,29 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 
+class Upload:
+    """Copies batches to a GPU on a stream of their own. The host runs ahead, so a copy overlaps the step before it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def __call__(self, batch: Any) -> Any:
+        computing = torch.cuda.current_stream(self._device)
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_cpu:
+                return tensor.to(self._device)
+            with torch.cuda.stream(self._stream):
+                tensor = tensor.to(self._device, non_blocking=True)
+            if tensor.layout is torch.strided:
+                tensor.record_stream(computing)  # Or the next copy could take its memory while the step reads it.
+            return tensor
+
+        batch = tree_map_only(torch.Tensor, copy, batch)
+        computing.wait_stream(self._stream)
+        return batch
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 

@@ -1,14 +1,14 @@
 """Turning losses, scores and logged values into `state.metrics`, the same on every rank."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from engine.batches import sample_count
 from engine.means import Means, average
 from engine.state import State
 from engine.task import Step
-from engine.updater import diverged
 from engine.world import World
 
 
@@ -50,6 +50,7 @@ class Recorder:
         self.on_publish: Callable[[Mapping[str, float]], None] = lambda values: None
         self._recent = Means()
         self._update: list[tuple[Step, int]] = []
+        self._unread: list[tuple[Tensor, Step, int]] = []
         self._published = False  # An interrupted validation is run again, but the epoch is reported once.
         self.start_epoch()
 
@@ -60,23 +61,28 @@ class Recorder:
         self._state.task.score(self._epoch.scores, step.outputs, batch)
         self._update.append((Step(step.loss, None, step.terms), sample_count(batch)))
 
-    def end_update(self, stepped: bool) -> None:
+    def end_update(self, spoiled: bool | Tensor) -> None:
         """A skipped update's losses are left out, or one overflow would spoil the epoch's mean."""
-        if stepped:
+        if spoiled is False:
             for step, samples in self._update:
                 add_losses(self._recent, step, samples)
+        elif spoiled is not True:  # The verdict is still on the GPU.
+            self._unread += [(spoiled, step.detached(), samples) for step, samples in self._update]
         self._update.clear()
         self._published = False
 
+    def _read_updates(self) -> None:
+        for spoiled, step, samples in self._unread:
+            if not spoiled:
+                add_losses(self._recent, step, samples)
+        self._unread.clear()
+
     def publish_steps(self) -> None:
         """The mean losses since the last time, and what handlers have logged."""
+        self._read_updates()
         totals = self._recent.pop()
         self._epoch.losses.merge(totals)
         losses = average(self._world.gather(totals))
-        # On a GPU, fp32 and bf16 steps go unchecked, so this is where a NaN first shows.
-        if not math.isfinite(losses.get("", 0)):
-            terms = [f"the loss term {term!r}" for term, value in losses.items() if term and not math.isfinite(value)]
-            raise diverged(" and ".join(terms) or "the loss")
         values = {f"step_{name}": value for name, value in self._epoch.name_losses(losses).items()}
         if values and self._state.skipped_steps:
             values["skipped_steps"] = self._state.skipped_steps
@@ -101,6 +107,7 @@ class Recorder:
         return {"logged": self._state.logged, "recent": self._recent, "losses": epoch.losses, "scores": epoch.scores}
 
     def state_dict(self) -> dict[str, Any]:
+        self._read_updates()
         return {"published": self._published, **{name: part.state_dict() for name, part in self._parts().items()}}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -50,6 +50,9 @@ class Settings(Block):
     sync_batchnorm: bool = False
     precision: Literal["32", "16", "bf16"] = "32"
     compile: bool | Literal["auto"] = "auto"
+    compile_model: bool = False
+    tf32: bool = True
+    benchmark: bool = False
     accumulate_grad_batches: PositiveInt = 1
     gradient_clip_val: Annotated[float, Field(ge=0)] | None = None
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"

@@ -10,9 +10,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from engine import checkpoint
-from engine.errors import ConfigError
+from engine.errors import ConfigError, diverged
 from engine.state import State
-from engine.updater import diverged
 from engine.world import World
 
 log = logging.getLogger(__name__)

@@ -23,6 +23,10 @@ class Step(NamedTuple):
     outputs: Any = None
     terms: Mapping[str, Tensor] = {}  # Parts of the loss, to log.
 
+    def detached(self) -> "Step":
+        """The losses alone, holding no memory of the pass."""
+        return Step(self.loss.data, None, {name: torch.as_tensor(term).data for name, term in self.terms.items()})
+
 
 class Task(nn.Module):
     """Supervised learning on `(inputs, targets)` or dict batches. Override `step` for anything else."""

@@ -27,6 +27,8 @@ class World:
         self.device = _choose_device(settings)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+            torch.backends.cudnn.benchmark |= settings.benchmark
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             _join(self.device)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
