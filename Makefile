@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The versions that CI tests. Any torch from 2.11 works: make TORCH="torch torchvision" ...
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: install demo test lint docs check-install check-benchmarks benchmarks
+.PHONY: install demo test lint docs check-install check-benchmarks benchmarks gpu
 
 install: .venv/installed
 
@@ -37,3 +37,7 @@ check-benchmarks: install
 
 benchmarks: install
 	$(BIN)/pytest benchmarks --benchmark-only
+
+# The CUDA tests, and then a table of times.
+gpu: install
+	$(BIN)/python -m benchmarks.gpu

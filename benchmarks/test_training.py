@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks import gpu
 from benchmarks.workloads.training import loop, step_seconds
 
 
@@ -15,3 +16,8 @@ def test_whole_step(benchmark, real_data, crop_size):
     options = {"steps": 3, "compile": False} if benchmark.disabled else {}
     seconds = benchmark.pedantic(step_seconds, (real_data,), {"crop_size": crop_size, **options}, rounds=1)
     benchmark.extra_info["seconds_a_step"] = seconds
+
+
+def test_the_gpu_table_is_made_on_the_cpu_too():
+    table = list(gpu.rows("cpu", side=32, steps=3, variants={"fp32": gpu.STEPS["fp32"]}, fused=False))
+    assert [row.split(",")[0] for row in table] == ["| Seven loss terms", "| A training step"]

@@ -13,7 +13,13 @@ from engine import Event, Task, Trainer, on
 LOOP_STEPS = 2000
 
 
-def step_seconds(data: Path, steps: int = 9, crop_size: int = 256, compile: bool = True) -> float:
+def step_seconds(data: Path, **options) -> float:
+    return scene_step_seconds(data / "banepa/train.tif", data / "banepa/buildings.geojson", **options)
+
+
+def scene_step_seconds(
+    image: Path, labels: Path, steps: int = 9, crop_size: int = 256, compile: bool = True, workers: int = 0, **settings
+) -> float:
     """The median step of a U-Net on ResNet-18: reading, augmentation, all seven terms, AdamW and metrics."""
     import segmentation_models_pytorch as smp
     from kornia import augmentation
@@ -25,9 +31,7 @@ def step_seconds(data: Path, steps: int = 9, crop_size: int = 256, compile: bool
     from engine.tasks import FrameFieldTask
 
     machine.tune_process()
-    scene = imagery.SceneDataset(
-        data / "banepa/train.tif", data / "banepa/buildings.geojson", crop_size=crop_size, samples_per_epoch=8 * steps
-    )
+    scene = imagery.SceneDataset(image, labels, crop_size=crop_size, samples_per_epoch=8 * steps)
     preprocessing = scene.measure()
     scene.match(preprocessing)
     terms = "crossfield_align", "crossfield_align90", "crossfield_smooth", "seg_interior_crossfield"
@@ -46,17 +50,18 @@ def step_seconds(data: Path, steps: int = 9, crop_size: int = 256, compile: bool
         preprocessing=preprocessing,
         augmentation={"train": imagery.BatchAugmentation(operations, preprocessing, inplace=True)},
     )
-    ends = []
+    ends, stride = [], max(steps // 9, 1)  # Reading the clock after every step would keep a GPU's queue empty.
 
-    @on(Event.OPTIMIZER_STEP)
+    @on(Event.OPTIMIZER_STEP, every=stride)
     def clock(state):
         state.loss.item()  # Waits for a GPU.
         ends.append(time.perf_counter())
 
-    loader = torch.utils.data.DataLoader(scene, 8)
-    optimizer = torch.optim.AdamW(task.parameters(), fused=True)
-    Trainer([clock], max_epochs=1, compile=compile).fit(task, loader, optimizer=optimizer)
-    return statistics.median(b - a for a, b in pairwise(ends[1:]))
+    trainer = Trainer([clock], max_epochs=1, compile=compile, **settings)
+    device = trainer.world.device
+    loader = torch.utils.data.DataLoader(scene, 8, num_workers=workers, pin_memory=device.type == "cuda")
+    trainer.fit(task, loader, optimizer=torch.optim.AdamW(task.to(device).parameters(), fused=True))
+    return statistics.median(b - a for a, b in pairwise(ends[1:])) / stride
 
 
 def loop(runner: str):
