@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .freezing import set_encoder_trainable, set_trainable
+from .shortcuts import conv3x3
 
 SEG_PARAMS = ("compute_interior", "compute_edge", "compute_vertex")
 STARTING_LOGITS = (0.0, -2.0, -4.0)  # About how rare each is, which the first steps would otherwise have to learn.
@@ -74,7 +75,7 @@ class FrameFieldModel(nn.Module):
         first, *rest = self.crossfield_module
         first = cast(nn.Conv2d, first)
         for_features, for_seg = first.weight.split([features.shape[1], seg.shape[1]], 1)
-        hidden = F.conv2d(features, for_features, first.bias, padding=1)
+        hidden = conv3x3(features, for_features, first.bias)
         hidden += F.conv2d(seg, for_seg, padding=1)
         for layer in rest:
             hidden = layer(hidden)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 import imagery
 import losses
+import models
+from engine import machine
 from engine.state import State
 from engine.task import Step, Task, inputs_of
 
@@ -54,6 +56,9 @@ class ImageTask(Task):
         for parameter in self.model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        if state.device.type == "cpu":
+            machine.keep_freed_memory()
+            models.speed_up(self.model)
         for operations in self.augmentation.values():
             operations.to(state.device)
         settings = state.trainer.settings

@@ -1,0 +1,171 @@
+"""A model that takes shortcuts against the same model untouched."""
+
+import copy
+import pickle
+
+import pytest
+import segmentation_models_pytorch as smp
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import models
+from engine import Trainer
+from engine.tasks import SegmentationTask
+from models import smp_shortcuts, winograd
+
+THIN = {"encoder_name": "tu-test_resnet", "encoder_weights": None}
+NETWORKS = {
+    "unet": lambda: smp.Unet(**THIN, decoder_channels=(12, 8, 8, 6, 4)),
+    "unet with biases": lambda: smp.Unet(**THIN, decoder_channels=[4] * 5, decoder_use_norm=False),
+    "unet with attention": lambda: smp.Unet(**THIN, decoder_channels=[16] * 5, decoder_attention_type="scse"),
+    "bilinear unet": lambda: smp.Unet(**THIN, decoder_channels=[4] * 5, decoder_interpolation="bilinear"),
+    "segformer": lambda: smp.Segformer(**THIN, decoder_segmentation_channels=8),
+    "segformer with no half-size stage": lambda: smp.Segformer("tu-test_convnext", 5, None, 8),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """Tiny layers take the shortcuts too."""
+    monkeypatch.setattr(winograd, "_pays", lambda *_, **__: True)
+    monkeypatch.setattr(smp_shortcuts, "FEWEST_PIXELS", 0)
+
+
+def channels_last(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+
+def pair(model):
+    plain = model.to(memory_format=torch.channels_last)
+    return plain, models.speed_up(copy.deepcopy(plain))
+
+
+def with_gradients(output, inputs):
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
+    return output, *torch.autograd.grad(output, list(inputs), weights, materialize_grads=True)
+
+
+def steps_behind(output):
+    """The names of the operations that gave `output`."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    shape=st.tuples(*[st.integers(1, 5)] * 3, *[st.integers(1, 13)] * 2), wanted=st.sets(st.integers(0, 2), min_size=1)
+)
+def test_winograd_is_a_convolution(shape, wanted):
+    count, inputs, outputs, height, width = shape
+    given = (
+        channels_last(count, inputs, height, width),
+        channels_last(outputs, inputs, 3, 3),
+        torch.randn(outputs).double(),
+    )
+    leaves = [given[index].requires_grad_() for index in wanted]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_pays", lambda *_, **__: True)
+        ours = with_gradients(winograd.convolve(*given), leaves)
+    torch.testing.assert_close(ours, with_gradients(F.conv2d(*given, padding=1), leaves), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 47, 50), (2, 32, 64, 64), (8, 256, 8, 8)])
+def test_float32_rounds_about_as_a_direct_convolution_does(shape):
+    exact = channels_last(*shape).relu().requires_grad_(), channels_last(shape[1], shape[1], 3, 3).requires_grad_()
+    rounded = [each.detach().float().requires_grad_() for each in exact]
+    truth = with_gradients(F.conv2d(*exact, padding=1), exact)
+    for ours, true in zip(with_gradients(winograd.convolve(*rounded), rounded), truth, strict=True):
+        assert (ours - true).norm() < 3e-6 * true.norm()
+
+
+def test_gradients_of_gradients(at_any_size):
+    given = [each.requires_grad_() for each in (channels_last(1, 2, 3, 5), channels_last(2, 2, 3, 3))]
+    assert torch.autograd.gradgradcheck(winograd.convolve, given)
+
+
+@pytest.mark.parametrize("size", [(64, 96), (72, 50)])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_outputs_gradients_and_statistics_stay_the_same(name, size, at_any_size):
+    plain, quick = pair(NETWORKS[name]().double())
+    plain.requires_divisible_input_shape = quick.requires_divisible_input_shape = False
+    image = channels_last(2, 3, *size)
+    ours, theirs = (with_gradients(model(image), model.parameters()) for model in (quick, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-8)
+    torch.testing.assert_close(quick.state_dict(), plain.state_dict())
+    assert sorted(steps_behind(ours[0])) != sorted(steps_behind(theirs[0]))
+
+
+def test_the_field_head_equals_its_layers_on_the_joined_maps(at_any_size):
+    model = models.FrameFieldModel(NETWORKS["unet"]()).double().to(memory_format=torch.channels_last).eval()
+    image = channels_last(1, 3, 32, 32)
+    outputs = model(image)
+    joined = torch.cat([model.segmentation_model(image), outputs["seg"]], 1)
+    torch.testing.assert_close(outputs["crossfield"], 2 * model.crossfield_module(joined).tanh())
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 0}, {"padding_mode": "reflect"}]
+)
+def test_other_convolutions_are_left_alone(options):
+    assert type(models.speed_up(nn.Conv2d(4, 4, 3, **{"padding": 1} | options))) is nn.Conv2d
+
+
+def test_a_channels_first_network_gives_channels_first(at_any_size):
+    assert models.speed_up(nn.Conv2d(4, 4, 3, padding=1))(torch.randn(2, 4, 8, 8)).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"), [("unet", "decoder.blocks.3.conv1.0"), ("segformer", "decoder.mlp_stage.0.linear")]
+)
+def test_a_hook_on_a_layer_that_a_shortcut_would_skip_still_acts(name, layer, at_any_size):
+    plain, quick = pair(NETWORKS[name]().double())
+    for model in plain, quick:
+        model.get_submodule(layer).register_forward_hook(lambda _, __, output: output.sin())
+    image = channels_last(2, 3, 32, 32)
+    torch.testing.assert_close(quick(image), plain(image))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["unet", "segformer"])
+def test_it_survives_torchs_own_tools(name, at_any_size):
+    plain, quick = pair(NETWORKS[name]().eval())
+    image = channels_last(2, 3, 32, 32, dtype=torch.float32)
+    expected = plain(image)
+    for model in copy.deepcopy(quick), pickle.loads(pickle.dumps(quick)), torch.jit.trace(quick, image[:1]):
+        torch.testing.assert_close(model(image), expected, rtol=1e-4, atol=1e-4)
+    with torch.autocast("cpu"):
+        assert quick(image).dtype == torch.bfloat16
+    torch.testing.assert_close(
+        with_gradients(checkpoint(quick, image, use_reentrant=False), quick.parameters()),
+        with_gradients(quick(image), quick.parameters()),
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compilers_get_one_graph(at_any_size):
+    plain, quick = pair(smp_shortcuts.UnetDecoderBlock(4, 2, 4).double())
+    given = channels_last(2, 4, 4, 4), 8, 8, channels_last(2, 2, 8, 8)
+    torch.testing.assert_close(torch.compile(quick, backend="eager", fullgraph=True)(*given), plain(*given))
+    torch.testing.assert_close(torch.jit.script(quick)(*given), plain(*given))
+
+
+def test_training_takes_the_shortcuts_by_default(at_any_size):
+    model = NETWORKS["unet"]()
+    batch = torch.randn(2, 3, 32, 32), torch.randint(2, (2, 32, 32))
+    Trainer(max_epochs=1, accelerator="cpu").fit(SegmentationTask(model), [batch])
+    steps = steps_behind(model(batch[0]))
+    assert "_ConvolutionBackward" in steps
+    assert not any("Upsample" in step for step in steps)
