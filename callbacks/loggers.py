@@ -40,8 +40,8 @@ class Logger(Handler):
 class CSVLogger(Logger):
     """metrics.csv: a row for each step that has values, and a column for each metric."""
 
-    def __init__(self, filename: str = "metrics.csv") -> None:
-        self.filename = filename
+    def __init__(self, filename: str = "metrics.csv", save_dir: str | None = None) -> None:
+        self.filename = Path(save_dir, filename).expanduser().absolute() if save_dir else filename
         self._rows = 0  # Finished ones. The last row stays open, since its step may get more values.
         self._open_row: dict[str, float] = {}
         self._columns = ["epoch", "step"]

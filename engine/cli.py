@@ -15,11 +15,13 @@ from engine.errors import DivergedError
 from engine.package import PACKAGES, ROOT
 
 COMMANDS = {
+    "init": "look at images and labels, and write a config for them",
     "train": "train a model from a YAML config",
     "predict": "turn scenes into maps and polygons",
     "polygonize": "turn saved maps, or any mask, into polygons",
     "evaluate": "score a map or polygons against the truth",
     "export": "write a checkpoint as one ONNX file",
+    "convert": "print a config of pytorch-segmentation-models-trainer as one of ours",
     "demo": "generate a town, train on it and map it",
 }
 _OUT_OF_MEMORY = (

@@ -8,8 +8,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from engine.cli import command
+from engine.config.peer.command_line import parse_with_config
 
 if TYPE_CHECKING:
+    from engine.config import Document
     from engine.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,26 +20,32 @@ log = logging.getLogger(__name__)
 @command
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("mansard train", description="Train a model from a YAML config.")
-    parser.add_argument("config", help="the YAML file")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as trainer.max_epochs=5")
     parser.add_argument("--check", action="store_true", help="read all the data, run one batch, and write nothing")
     parser.add_argument("--resume", action="store_true", help="go on from output_dir, or start if it has no checkpoint")
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = parse_with_config(parser, argv)
 
-    from engine.config import load_config
+    from engine.config import Document
+    from engine.config.peer.modes import VALIDATE
 
-    config = load_config(arguments.config, arguments.overrides)
+    document = Document(arguments.config, arguments.overrides)
+    if document.mode == VALIDATE or (document.job and arguments.check):
+        return _validate(document)
+    if document.job:
+        return document.run_job()
+    config = document.config()
 
     from engine import machine, world
     from engine.config import Run
 
     run = Run(config)
+    if not arguments.check and (processes := _processes_to_launch(config.trainer)) > 1:
+        return launch(processes, sys.argv[1:] if argv is None else argv)
+    for line in config.notes:
+        log.info("%s", line)
     if arguments.check:
         run.check()
         world.leave()
         return 0
-    if (processes := _processes_to_launch(config.trainer)) > 1:
-        return launch(processes, sys.argv[1:] if argv is None else argv)
     machine.tune_process()
     state = run.train(arguments.resume)
     world.leave()
@@ -46,6 +54,19 @@ def main(argv: list[str] | None = None) -> int:
         return 128 + getattr(signal, str(state.stop_reason), signal.SIGTERM)
     ending = f"Stopped ({state.stop_reason})" if state.stop_reason else "Finished"
     log.info("%s at step %d. The results are in %s.", ending, state.step, config.output_dir)
+    return 0
+
+
+def _validate(document: "Document") -> int:
+    """Check the keys, targets and arguments, but read no data."""
+    from engine import config
+
+    text = config.converted(document)
+    if not document.job:
+        checked = document.config()
+        config.Run(checked)
+    print(text)
+    log.info("The config is valid. No data was read.")
     return 0
 
 

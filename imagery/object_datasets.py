@@ -48,13 +48,16 @@ class CocoDataset(TileDataset):
         selected_bands: Sequence[int | str] | None = None,
         pixel_size: float | None = None,
         nodata: float | None = None,
+        augmentation_list: Sequence[Any] | None = None,
+        bbox_params: Any = None,
     ) -> None:
         path = os.path.expanduser(annotations)
         categories, self._images = read_coco(path)
         folders = start_folders(path, root_dir)
         rows = [{"image": locate(image.file_name, folders, path)} for image in self._images]
         options = samples_per_epoch, oversample, selected_bands, pixel_size, nodata
-        super().__init__(path, rows, crop_size, classes or categories, None, *options)
+        lists = {"augmentation_list": augmentation_list, "bbox_params": bbox_params}
+        super().__init__(path, rows, crop_size, classes or categories, None, *options, **lists)
         self._targets.add(OBJECTS)
 
     @property
@@ -63,14 +66,16 @@ class CocoDataset(TileDataset):
 
     def _open_site(self, number: int) -> Site:
         listed = self._images[number]
-        return _site(self._open_image(self.rows[number]["image"]), self.index_path, listed.annotations(), listed.size)
+        return annotated_site(
+            self._open_image(self.rows[number]["image"]), self.index_path, listed.annotations(), listed.size
+        )
 
 
 class _IndexedObjects(TileDataset):
     """The arguments are those of `SegmentationDataset`.
 
-    `bbox_params`, `sequence_length`, `dataset_type` and `grid_size` have no effect: the files hold x, y, width and
-    height, and the model has `max_vertices` and `grid_size`.
+    `sequence_length`, `dataset_type` and `grid_size` have no effect: the model has `max_vertices` and `grid_size`.
+    Nor has the `format` of `bbox_params`: the files hold x, y, width and height.
     """
 
     # A row's objects are listed in the first of these columns that it fills.
@@ -92,6 +97,7 @@ class _IndexedObjects(TileDataset):
         oversample: float = 0.0,
         pixel_size: float | None = None,
         nodata: float | None = None,
+        augmentation_list: Sequence[Any] | None = None,
         bbox_params: Any = None,
         sequence_length: int | None = None,
         dataset_type: str | None = None,
@@ -104,7 +110,8 @@ class _IndexedObjects(TileDataset):
             path, required, [c for c in self._columns if c not in required], root_dir, n_first_rows_to_read
         )
         options = samples_per_epoch, oversample, selected_bands, pixel_size, nodata
-        super().__init__(path, rows, crop_size, classes, ignore_index, *options)
+        lists = {"augmentation_list": augmentation_list, "bbox_params": bbox_params}
+        super().__init__(path, rows, crop_size, classes, ignore_index, *options, **lists)
         self._targets.add(OBJECTS)
 
     def _list_of(self, row: Mapping[str, str]) -> str:
@@ -114,7 +121,7 @@ class _IndexedObjects(TileDataset):
 
     def _open_site(self, number: int) -> Site:
         row = self.rows[number]
-        return _site(self._open_image(row["image"]), self._list_of(row), *read_annotations(self._list_of(row)))
+        return annotated_site(self._open_image(row["image"]), self._list_of(row), *read_annotations(self._list_of(row)))
 
     @cached_property
     def _classes(self) -> tuple[Classes, Classes]:
@@ -153,7 +160,7 @@ class InstanceSegmentationDataset(_IndexedObjects):
         # A neighbour may reach into the box, so the object is the largest patch in it.
         boxes, size = read_annotations(path)
         shapes = [each._replace(shape=largest_part(ground & each.shape).simplify(0.9)) for each in boxes]
-        return _site(image, path, [each for each in shapes if each.shape.area], size)
+        return annotated_site(image, path, [each for each in shapes if each.shape.area], size)
 
 
 class PolygonRNNDataset(_IndexedObjects):
@@ -162,7 +169,7 @@ class PolygonRNNDataset(_IndexedObjects):
     _columns = ("mask",)
 
 
-def _site(image: Raster, path: str, annotations: list[Annotation], size: tuple[int, int] | None) -> Site:
+def annotated_site(image: Raster, path: str, annotations: list[Annotation], size: tuple[int, int] | None) -> Site:
     if size not in (None, (image.width, image.height)):
         raise DataError(
             f"{path} describes an image of {size} pixels, but {image.name} has {image.width, image.height}."

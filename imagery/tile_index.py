@@ -7,9 +7,11 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
+from .classes import as_value
 from .errors import DataError
 
 SEPARATORS = ",;\t|"
+WEIGHT = "sampler_weight"
 
 
 def column_name(text: str) -> str:
@@ -22,8 +24,12 @@ def read_index(
     optional: Sequence[str] = (),
     root: str | os.PathLike[str] | None = None,
     most_rows: int | None = None,
+    texts: Sequence[str] = (),
 ) -> list[dict[str, str]]:
-    """The files that each row names. `required` gives, for each key, the names that its column may have."""
+    """The files that each row names. `required` gives, for each key, the names that its column may have.
+
+    The cells of the keys in `texts` name no file, and are given as they are.
+    """
     required = {key: [column_name(name) for name in names] for key, names in required.items()}
     rows = _rows(path, next(iter(required.values())))
     header = [column_name(cell) for cell in next(rows)[1]]
@@ -41,10 +47,19 @@ def read_index(
         given = {key: cells[column] for key, column in columns.items() if column < len(cells) and cells[column]}
         if empty := [header[columns[key]] for key in required if key not in given]:
             raise DataError(f"{path}, line {line}: the column `{empty[0]}` is empty in {cells}.")
-        tiles.append({key: locate(cell, folders, f"{path}, line {line}") for key, cell in given.items()})
+        place = f"{path}, line {line}"
+        tiles.append({key: cell if key in texts else locate(cell, folders, place) for key, cell in given.items()})
     if not tiles:
         raise DataError(f"{path} lists no tiles.")
     return tiles
+
+
+def read_weights(path: str | Path, most_rows: int) -> list[float]:
+    cells = [row[WEIGHT] for row in read_index(path, {WEIGHT: [WEIGHT]}, most_rows=most_rows, texts=[WEIGHT])]
+    for number, weight in enumerate(map(as_value, cells), 1):
+        if isinstance(weight, str) or weight < 0:
+            raise DataError(f"{path}, tile {number}: `{WEIGHT}` must be a number from 0, such as 2.5, not {weight!r}.")
+    return [float(cell) for cell in cells]
 
 
 def _rows(path: str | Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:

@@ -6,7 +6,9 @@ from typing import Any
 import yaml
 
 import callbacks
-from engine.config import loading, targets
+from engine.config import targets
+from engine.config.loading import Document
+from engine.config.peer.notes import Notes
 from engine.config.schema import Config
 from engine.errors import ConfigError
 from engine.events import Dispatcher, Event, on
@@ -16,7 +18,8 @@ from engine.state import State
 
 def load_handlers(path: str | Path) -> list[Any]:
     """The `callbacks` of a YAML file, whatever else it holds."""
-    blocks = loading.read_trees(Path(path)).resolved.get("callbacks")
+    document = Document(path)
+    blocks = document.translated(document.resolved(), Notes()).get("callbacks")
     if not isinstance(blocks, list) or not all(isinstance(block, dict) and "_target_" in block for block in blocks):
         raise ConfigError(f"{path} needs a `callbacks` list, with a `_target_` in each item.")
     targets.check(blocks, "callbacks")

@@ -1,7 +1,7 @@
 """Overrides and `${...}`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -17,13 +17,17 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
 
 
 def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
-    """`a.b=v` sets a value, `a.0.b=v` one in a list, and `a={...}` adds to a block unless it names a `_target_`."""
+    """`a.b=v` sets a value, `a.0.b=v` one in a list, and `a={...}` adds to a block unless it names a `_target_`.
+
+    `+a=v` and `++a=v` are `a=v`, and `~a` removes a key or a list's item.
+    """
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals:
+        removes = key.startswith("~")
+        if not equals and not removes:
             raise ConfigError(f"The override {override!r} is not of the form key=value.")
-        path = _split(key.lstrip("+"))
-        value = text if text.startswith("${") else yaml_file.parse(text, f"The override of {key}")
+        path = _split(key.lstrip("+~"))
+        value = text if text.startswith("${") else _value(text, key)
         if not 0 < len(path) <= yaml_file.MAX_DEPTH:
             raise ConfigError(f"An override needs a key of 1 to {yaml_file.MAX_DEPTH} parts.")
         node: Any = tree
@@ -33,10 +37,21 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
             if depth < len(path) - 1:
                 # A copy, since a YAML alias may share the block with another key.
                 node[slot] = node = present.copy() if isinstance(present, dict | list) else present or {}
+            elif removes:
+                if isinstance(node, dict) and slot not in node:
+                    raise ConfigError(f"Can't remove {key[1:]}: there is no such key.{suggestion(part, node)}")
+                del node[slot]
             elif isinstance(value, dict) and isinstance(present, dict) and value and "_target_" not in value:
                 node[slot] = present | value
             else:
                 node[slot] = value
+
+
+def _value(text: str, key: str) -> Any:
+    """A shell splits at spaces, so `{a:1}` may stand for `{a: 1}`. Quoted text is left alone."""
+    if text.startswith(("{", "[")):
+        text = re.sub(r"""("[^"]*"|'[^']*'|\$\{[^{}]*\})|([{,]\s*\w+:)(?![/\\])""", lambda m: m[1] or f"{m[2]} ", text)
+    return yaml_file.parse(text, f"The override of {key}")
 
 
 def _split(key: str) -> KeyPath:
@@ -57,6 +72,14 @@ def walk(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
     for key, child in children:
         yield from walk(child, (*path, str(key)))
+
+
+def map_text(node: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {key: map_text(value, change) for key, value in node.items()}
+    if isinstance(node, list):
+        return [map_text(item, change) for item in node]
+    return change(node) if isinstance(node, str) else node
 
 
 def _references_in(text: Any, at: KeyPath) -> list[KeyPath]:

@@ -7,71 +7,84 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine import secrets
-from engine.config import interpolation, peer, schema, yaml_file
+from engine.config import interpolation, schema
+from engine.config.peer import composing, modes
+from engine.config.peer.notes import Notes
+from engine.config.peer.training import translate
 from engine.errors import ConfigError
 
-_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)['\"]?\s*(?:,(?:[^{}]|\$\{[^{}]*\})*)?\}")
+VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)['\"]?\s*(,(?:[^{}]|\$\{[^{}]*\})*)?\}")
+Tree = dict[str, Any]
 
 
-class Trees(NamedTuple):
-    resolved: dict[str, Any]
-    storable: dict[str, Any]  # The same, with `${oc.env:NAME}` left in place of what may be a secret.
-    interpolated: set[tuple[str, ...]]  # The keys that interpolations use.
+class Document:
+    """A config's files and overrides put together, with the interpolations still in it."""
+
+    def __init__(self, path: str | Path, overrides: Sequence[str] = ()) -> None:
+        self.path, self._now = Path(path), datetime.now()
+        tree, overrides = composing.compose(self.path, overrides)
+        self.interpolated = interpolation.references(tree)
+        interpolation.apply_overrides(tree, overrides)
+        tree = composing.fill_in_hydra(tree, self.path)
+        self.interpolated |= interpolation.references(tree)
+        self.mode, self.job = modes.mode_of(tree), modes.job_of(tree)
+        self._tree = tree if self.job else modes.without_other_jobs(tree)
+        self.default_output_dir = f"runs/{self.path.stem}"
+        # Targets may name a file in the working folder or beside the config.
+        sys.path += [folder for folder in (os.getcwd(), str(self.path.resolve().parent)) if folder not in sys.path]
+
+    def resolved(self, mask: Callable[[str], str] = str) -> Tree:
+        """`mask` may turn `${...}` into `@{...}@`, which keeps it from being resolved."""
+        tree = interpolation.resolve(interpolation.map_text(self._tree, mask), self._now)
+        tree = interpolation.map_text(tree, lambda text: re.sub(r"@\{(.*?)\}@", r"${\1}", text))
+        for keys, value in interpolation.walk(tree):
+            if keys and secrets.is_secret_key(keys[-1]) and isinstance(value, str) and "${" not in value:
+                secrets.remember(value)
+        return tree
+
+    def storable(self) -> Tree:
+        """With `${oc.env:NAME}` left in place of what may be a secret."""
+        with suppress(ConfigError):  # A variable that chooses a block has to be read, and is no secret.
+            return self.resolved(_mask_secrets)
+        return self.resolved()
+
+    def translated(self, tree: Tree, notes: Notes) -> Tree:
+        return translate(tree, self.default_output_dir, self.interpolated, notes)
+
+    def config(self) -> schema.Config:
+        if self.job:
+            raise ConfigError(f"{self.path} has `mode: {self.mode}`, so it describes no training.")
+        notes = Notes()
+        config = schema.validate(self.translated(self.resolved(), notes), self.interpolated)
+        try:
+            storable = self.translated(self.storable(), Notes())
+        except ConfigError:  # The translation depends on a variable, which is then no secret.
+            storable = self.translated(self.resolved(), Notes())
+        config._stored, config._notes = secrets.redact_tree(known_keys(storable, config)), notes.lines()
+        return config
+
+    def run_job(self) -> int:
+        """Do what a mode other than training asks for."""
+        return self.job.run(composing.without_hydra(self.resolved()), Notes())
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> schema.Config:
-    trees = read_trees(Path(path), overrides)
-    for tree in trees.resolved, trees.storable:
-        tree["output_dir"] = tree.get("output_dir") or f"runs/{Path(path).stem}"
-    config = schema.validate(trees.resolved, trees.interpolated)
-    config._stored = secrets.redact_tree(_known(trees.storable, config))
-    return config
+    return Document(path, overrides).config()
 
 
-def read_trees(path: Path, overrides: Sequence[str] = ()) -> Trees:
-    tree, now = yaml_file.read(path), datetime.now()
-    interpolated = interpolation.references(tree)
-    interpolation.apply_overrides(tree, overrides)
-    resolved = interpolation.resolve(tree, now)
-    for keys, value in interpolation.walk(resolved):
-        if keys and secrets.is_secret_key(keys[-1]) and isinstance(value, str):
-            secrets.remember(value)
-    storable = resolved
-    if (masked := _masked(tree)) != tree:
-        with suppress(ConfigError):  # A variable that chooses a block has to be read, and is no secret.
-            storable = _unmasked(interpolation.resolve(masked, now))
-    # Targets may name a file in the working folder or beside the config.
-    sys.path += [folder for folder in (os.getcwd(), str(path.resolve().parent)) if folder not in sys.path]
-    return Trees(peer.translate(resolved), peer.translate(storable), interpolated | interpolation.references(tree))
-
-
-def _known(tree: Any, block: Any) -> Any:
+def known_keys(tree: Any, block: Any) -> Any:
     """Keys that only interpolations used have done their job, and would be unknown to a second reading."""
     if not isinstance(block, schema.BaseModel) or not isinstance(tree, dict) or isinstance(block, schema.Data):
         return tree
-    return {key: _known(value, getattr(block, key)) for key, value in tree.items() if key in type(block).model_fields}
+    fields = type(block).model_fields
+    return {key: known_keys(value, getattr(block, key)) for key, value in tree.items() if key in fields}
 
 
-def _masked(tree: Any) -> Any:
-    def mask(match: re.Match[str]) -> str:
-        return match[0] if _is_harmless(match[1]) else f"@env@{match[1]}@"
-
-    return _map_text(tree, lambda text: _VARIABLE.sub(mask, text))
-
-
-def _unmasked(tree: Any) -> Any:
-    return _map_text(tree, lambda text: re.sub(r"@env@(\w+)@", r"${oc.env:\1}", text))
-
-
-def _map_text(node: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(node, dict):
-        return {key: _map_text(value, change) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_map_text(item, change) for item in node]
-    return change(node) if isinstance(node, str) else node
+def _mask_secrets(text: str) -> str:
+    return VARIABLE.sub(lambda match: match[0] if _is_harmless(match[1]) else f"@{{oc.env:{match[1]}}}@", text)
 
 
 def _is_harmless(variable: str) -> bool:

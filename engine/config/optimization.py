@@ -28,7 +28,19 @@ def build_optimizer(config: Config, task: Task) -> Optimizer:
         optimizer = make(groups)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"optimizer: {block['_target_']} is not a torch optimizer.")
+    if options.centralize_gradients:
+        optimizer.register_step_pre_hook(
+            partial(_centralize, 4 if options.centralize_gradients == "convolutions" else 2)
+        )
     return optimizer
+
+
+def _centralize(least_axes: int, optimizer: Optimizer, *_: Any) -> None:
+    """Gradient centralisation (Yong et al., 2020): the gradient of each output's weights loses its mean."""
+    for group in optimizer.param_groups:
+        for gradient in (parameter.grad for parameter in group["params"]):
+            if gradient is not None and gradient.ndim >= least_axes:
+                gradient.sub_(gradient.mean(tuple(range(1, gradient.ndim)), keepdim=True))
 
 
 def build_schedules(config: Config) -> list[Schedule]:

@@ -20,6 +20,7 @@ _INEXACT = (
     "train_dataset.gpu_augmentation_list",
     "trainer.gradient_clip_val",
     "hyperparameters.warmup_epochs",
+    "hyperparameters.centralize_gradients",
     "hyperparameters.freeze_encoder",
 )
 

@@ -49,6 +49,7 @@ class Loading(Block):
     drop_last: bool = False
     prefetch_factor: PositiveInt | None = None
     persistent_workers: bool = True
+    weighted_sampler: bool = False
 
 
 class Data(Block):
@@ -74,6 +75,7 @@ class Hyperparameters(Block):
     warmup_epochs: NonNegativeFloat = 0
     encoder_lr: PositiveFloat | None = None
     no_decay_on_norms_and_biases: bool = False
+    centralize_gradients: bool | Literal["convolutions"] = False
     freeze_encoder: bool = False
     validation_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     resume_from_checkpoint: UserPath | None = None
@@ -130,6 +132,14 @@ def _as_regions(value: Any) -> Any:
     return {"": value} if is_one else value
 
 
+_OPTIMIZER = {"_target_": "torch.optim.AdamW", "lr": 1e-3}
+
+
+def _adamw_unless_named(block: Any) -> Any:
+    is_unnamed = isinstance(block, dict) and not any("target" in str(key).lower() for key in block)
+    return _OPTIMIZER | block if is_unnamed else block
+
+
 class Config(Block):
     output_dir: UserPath
     seed: int = 0
@@ -142,7 +152,7 @@ class Config(Block):
     loss: Target | None = None
     loss_params: LossParams = LossParams()
     metrics: Targets = []
-    optimizer: Target = {"_target_": "torch.optim.AdamW", "lr": 1e-3}
+    optimizer: Annotated[Target, BeforeValidator(_adamw_unless_named)] = _OPTIMIZER
     scheduler_list: list[ScheduleBlock] = []
     hyperparameters: Hyperparameters = Hyperparameters()
     trainer: TrainerBlock = TrainerBlock()
@@ -151,6 +161,12 @@ class Config(Block):
 
     # Filled in by `load_config`.
     _stored: dict[str, Any] = {}
+    _notes: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """What was translated from the peer's terms, and where the run differs from the peer's."""
+        return self._notes
 
     @property
     def stored(self) -> dict[str, Any]:

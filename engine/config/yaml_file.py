@@ -13,7 +13,7 @@ MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 32, 20_000
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     """Numbers are read as in YAML 1.2: 1e-4 is a float, 010 is ten, and 12:00:00 and dates are text."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -64,14 +64,14 @@ class _Loader(yaml.SafeLoader):
 # Underscores only as thousands separators, so that a name such as 2024_01 stays text.
 _DIGITS = r"(?:\d{1,3}(?:_\d{3})+|\d+)"
 _FLOAT = rf"[-+]?(?:(?:{_DIGITS}\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)"
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(rf"[-+]?{_DIGITS}$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(rf"(?:{_FLOAT})$"), list("-+0123456789."))
-_Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
+Loader.add_implicit_resolver(f"{_TAG}int", re.compile(rf"[-+]?{_DIGITS}$"), list("-+0123456789"))
+Loader.add_implicit_resolver(f"{_TAG}float", re.compile(rf"(?:{_FLOAT})$"), list("-+0123456789."))
+Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(node.value))
 
 
 def parse(text: bytes | str, source: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         # The line isn't quoted, because it may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -95,14 +95,19 @@ def _hint(error: yaml.MarkedYAMLError) -> str:
     return f" (This is {context} from line {error.context_mark.line + 1}.)" if error.context_mark else ""
 
 
-def read(path: Path) -> dict[str, Any]:
+def read_any(path: Path) -> tuple[Any, str]:
+    """What the file holds, and its text."""
     if not path.exists() or path.is_dir():
         raise ConfigError(f"There is no config file at {path}")
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} KB, the limit for a config.")
-    tree = parse(content, str(path))
+    return parse(content, str(path)), yaml.reader.Reader(content).buffer
+
+
+def read(path: Path) -> dict[str, Any]:
+    tree, _ = read_any(path)
     if not isinstance(tree, dict):
         raise ConfigError(f"{path} {'is empty' if tree is None else 'must hold `key: value` lines'}.")
     return tree

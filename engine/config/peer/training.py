@@ -1,41 +1,107 @@
-"""A training config of the peer, as one of ours."""
+"""A training config of the peer, as one of ours. A config that is already ours comes out as it went in."""
 
-from typing import Any
+import copy
+import difflib
+from collections.abc import Collection
+from pathlib import Path, PurePath
 
-from engine.errors import ConfigError
+from engine.config import schema
+from engine.config.interpolation import KeyPath, walk
+from engine.config.peer import datasets, handlers, metrics, networks, objective
+from engine.config.peer.augmentations import translate_augmentations
+from engine.config.peer.blocks import Block, as_list, block_at, class_of, discard, section, target_of
+from engine.config.peer.nearest import refuse_the_rest
+from engine.config.peer.notes import PACKAGE, Notes
+from engine.config.peer.trainer import translate_trainer
+from engine.config.peer.weights_file import is_peer_checkpoint
+from engine.settings import DEFAULT_EPOCHS
+
+_PEER_KEYS = "pl_model", "pl_trainer"
+_NETWORK_KEYS = "pl_model", "compute_seg", "compute_crossfield", "seg_params"
 
 
-def translate(tree: dict[str, Any]) -> dict[str, Any]:
-    tree = dict(tree)
-    _translate_trainer(tree)
-    if isinstance(tree.get("loss_params"), dict):
-        tree["loss_params"] = dict(tree["loss_params"])
-        _move(tree["loss_params"], "multi_loss", tree["loss_params"], "multiloss")
+def translate(tree: Block, default_output_dir: str, interpolated: Collection[KeyPath], notes: Notes) -> Block:
+    """`interpolated` are the keys that interpolations have used, which therefore had their effect."""
+    tree = copy.deepcopy(tree)
+    targets = [target_of(node) for _, node in walk(tree)]
+    is_peers = any(key in tree for key in _PEER_KEYS) or any(
+        target.startswith((PACKAGE, *handlers.LIGHTNING)) for target in targets
+    )
+    _drop_hydras_keys(tree)
+    hydra_folder = block_at(tree.pop("hydra", None), "run").get("dir")
+    translate_trainer(tree, notes)
+    if hydra_folder:
+        notes.ignored("hydra" if tree.get("output_dir") else "hydra (but for its run.dir, as output_dir)")
+    tree["output_dir"] = tree.get("output_dir") or hydra_folder or default_output_dir
+    if is_peers and (model := networks.translate_model(tree, notes)) is not None:
+        tree["model"] = model
+        objective.drop_needless_loss(tree, notes)
+    datasets.translate_datasets(tree, notes)
+    translate_augmentations(tree, notes)
+    objective.translate_loss(tree, notes)
+    objective.translate_optimization(tree, notes)
+    metrics.translate_metrics(tree, notes)
+    handlers.translate_handlers(tree, PurePath(str(tree["output_dir"])).name, notes)
+    _spare_peer_checkpoints(tree, notes)
+    if is_peers:
+        metrics.drop_pixel_metrics(tree, notes)
+        handlers.translate_monitors(tree, notes)
+        _drop_scratch_keys(tree, interpolated, notes)
+        _say_what_differs(tree, notes)
+    refuse_the_rest({key: value for key, value in tree.items() if key in schema.Config.model_fields})
     return tree
 
 
-def _translate_trainer(tree: dict[str, Any]) -> None:
-    blocks = [tree.get(name) or {} for name in ("pl_trainer", "trainer")]
-    if not all(isinstance(block, dict) for block in blocks):
-        return  # The schema says what is wrong with it.
-    tree.pop("pl_trainer", None)
-    # Ours wins, so that `trainer.max_epochs=1` overrides a file that says pl_trainer.
-    tree["trainer"] = trainer = blocks[0] | blocks[1]
-    trainer.pop("_target_", None)
-    if str(trainer.get("strategy")).startswith("ddp"):
-        trainer["strategy"] = "ddp"
-    if (gpus := trainer.pop("gpus", None)) is not None:
-        trainer.setdefault("accelerator", "cuda" if gpus else "cpu")
-        if gpus:
-            trainer.setdefault("devices", gpus)
-    if folder := trainer.pop("default_root_dir", None):
-        tree.setdefault("output_dir", folder)
-    for key in "callbacks", "logger":
-        _move(trainer, key, tree, key)
+def _drop_hydras_keys(tree: Block) -> None:
+    """We always build nested blocks, and pass plain lists and dicts."""
+    tree.pop("mode", None)
+    for _, node in list(walk(tree)):
+        if target_of(node):
+            node.pop("_convert_", None)
+            node.pop("_recursive_", None)
 
 
-def _move(source: dict[str, Any], old: str, destination: dict[str, Any], new: str) -> None:
-    if old in source:
-        if destination.get(new):
-            raise ConfigError(f"{old} and {new} are both given, in two places or spellings. Keep one.")
-        destination[new] = source.pop(old)
+def _drop_scratch_keys(tree: Block, interpolated: Collection[KeyPath], notes: Notes) -> None:
+    """The peer passes over any key. One that is nearly a real one is left, for the schema to name."""
+    for key in _NETWORK_KEYS:
+        tree.pop(key, None)
+    for at, kind in ((), schema.Config), (("hyperparameters",), schema.Hyperparameters):
+        block = block_at(tree, *at)
+        for key in [key for key in block if key not in kind.model_fields]:
+            if any(path[: len(at) + 1] == (*at, key) for path in interpolated):
+                del block[key]
+            elif not difflib.get_close_matches(str(key), kind.model_fields, cutoff=0.82):
+                discard(block, [key], ".".join(at), notes)
+
+
+def _spare_peer_checkpoints(tree: Block, notes: Notes) -> None:
+    """Theirs can start a run but not continue one, and ours must not be written over them."""
+    options = block_at(tree, "hyperparameters")
+    if (start := options.get("resume_from_checkpoint")) and is_peer_checkpoint(Path(str(start)).expanduser()):
+        del options["resume_from_checkpoint"]
+        tree["init_from"] = tree.get("init_from") or start
+        notes.differs(f"{start} is the peer's, so training starts from its weights, at epoch 0 with a new optimizer.")
+    for saver in as_list(tree.get("callbacks")):
+        if target_of(saver) == "callbacks.ModelCheckpoint" and saver.get("dirpath"):
+            folder = Path(str(saver["dirpath"]))
+            if any(map(is_peer_checkpoint, folder.expanduser().glob("*.ckpt"))):
+                saver["dirpath"] = str(folder / "mansard")
+                notes.differs(f"{folder} holds the peer's checkpoints, so ours go to {saver['dirpath']}.")
+
+
+def _say_what_differs(tree: Block, notes: Notes) -> None:
+    if target_of(tree.get("model")) == "models.FrameFieldModel":
+        notes.differs("angle masks are read as angles and turn with the image, so the field learns true directions.")
+    if objective.asks_for_norms(tree):
+        notes.differs(
+            "a loss norm is a mean over samples, not the last batch's value, and no pixel weight is negative."
+        )
+    steps = [class_of(node) for _, node in walk(tree.get("train_dataset"))]
+    if target_of(tree.get("train_dataset")).startswith("imagery.") and not {"Normalize", "ToFloat"} & set(steps):
+        notes.differs("with no Normalize, each band is standardised by the training data's mean and deviation.")
+    if tree.get("metrics"):
+        notes.differs("metrics count all of an epoch's pixels, and are not means over batches.")
+    if any(class_of(handler).endswith("WarmupCallback") for handler in as_list(tree.get("callbacks"))):
+        notes.differs("a warm-up freezes all of its epochs, not only the last.")
+    if "model" in tree and all(section(tree, "trainer").get(f"max_{u}") is None for u in ("epochs", "steps", "time")):
+        notes.differs(f"with no max_epochs, a run has {DEFAULT_EPOCHS} epochs, not Lightning's 1000.")
