@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from callbacks.polygon_writer import FIELDS
 from callbacks.polygonizers import PolygonizerCallback, original_grid
 from callbacks.reporter import class_names
 from engine import State
@@ -20,7 +21,7 @@ class ObjectWriter(VectorWriter):
     """Writes objects, given in a grid's pixels, as one valid polygon each. `names` go with their labels."""
 
     def __init__(self, path: Path, grid: Grid, names: Sequence[str]) -> None:
-        super().__init__(path, grid.crs, {"score": float, "class": str})
+        super().__init__(path, grid.crs, FIELDS)
         self._grid, self._names = grid, np.array(names, object)
 
     def add(self, objects: Objects) -> None:
@@ -48,8 +49,9 @@ class ModPolymapperPolygonizerCallback(PolygonizerCallback):
         file_format: str = "gpkg",
         output_dir: str | None = None,
         queue_size: int = 16,
+        table: str | None = None,
     ) -> None:
-        super().__init__(write_interval, file_format, output_dir, queue_size)
+        super().__init__(write_interval, file_format, output_dir, queue_size, table)
         if threshold is not None and not 0 <= threshold <= 1:
             raise ValueError(f"the threshold must lie between 0 and 1, not {threshold}")
         self.method = "objects"

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from affine import Affine
 
-from callbacks.polygon_writer import MapSource, write_polygons
+from callbacks.polygon_writer import FIELDS, MapSource, write_polygons
 from engine import Event, Handler, State, on
 from engine.files import safe_name
-from imagery import DataError, Grid, open_raster
+from imagery import DataError, Grid, is_table, open_raster
+from imagery.postgis import open_table, scene_name
 from imagery.vector_writer import DRIVERS
 from polygonizers import FRAME_FIELD_BANDS, make_method
 
@@ -39,6 +40,7 @@ class PolygonizerCallback(Handler):
     Under `Trainer.predict`, each image gives a file in `output_dir` (by default `polygons` in the Trainer's). Where the
     batch has a `path` for each image, that raster names and places it. An image that fails doesn't stop the others.
     `engine.predict` makes its layers through such a handler too, and takes its settings from one in its config.
+    At the end, the files are copied into the PostGIS `table`, if there is one.
     `write_interval` changes nothing: a file is written as soon as it is ready.
     """
 
@@ -46,17 +48,28 @@ class PolygonizerCallback(Handler):
     method: str
     options: dict[str, Any]
 
-    def __init__(self, write_interval: str, file_format: str, output_dir: str | None, queue_size: int) -> None:
+    def __init__(
+        self, write_interval: str, file_format: str, output_dir: str | None, queue_size: int, table: str | None = None
+    ) -> None:
         if write_interval not in ("batch", "epoch"):
             raise ValueError(f"write_interval must be 'batch' or 'epoch', not {write_interval!r}")
         if f".{file_format}" not in DRIVERS:
             raise ValueError(f"file_format must be one of {', '.join(s[1:] for s in DRIVERS)}, not {file_format!r}")
         if queue_size < 1:
             raise ValueError(f"queue_size must be at least 1, not {queue_size}")
-        self.suffix, self.output_dir = f".{file_format}", output_dir
+        if is_table(output_dir):
+            raise ValueError("output_dir is a folder. Give a PostGIS address as `table`.")
+        self.suffix, self.output_dir, self.table = f".{file_format}", output_dir, table
         self._worker = ThreadPoolExecutor(1, "polygons")
         self._places = threading.BoundedSemaphore(queue_size + 1)
         self._started: dict[str, Future[int]] = {}
+        self._scenes: dict[str, tuple[Path, str]] = {}
+
+    def check_table(self, address: str) -> None:
+        if self.suffix != ".gpkg":
+            raise ValueError(f"a table is filled from GeoPackages, so the format can't be {self.suffix[1:]}")
+        with open_table(address) as table:
+            table.check(FIELDS)
 
     def split(self, state: State) -> Sequence[Any]:
         """The batch's outputs, image by image."""
@@ -72,21 +85,33 @@ class PolygonizerCallback(Handler):
         future.add_done_callback(lambda _: self._places.release())
         return future
 
+    @on(Event.PREDICT_START)
+    def start(self, state: State) -> None:
+        if self.table:
+            self.check_table(self.table)
+
     @on(Event.PREDICT_BATCH_END)
     def polygonize_batch(self, state: State) -> None:
         outputs, batch = self.split(state), state.batch if isinstance(state.batch, Mapping) else {}
         folder = Path(self.output_dir) if self.output_dir else state.output_dir / "polygons"
         for output, source in zip(outputs, batch.get("path", [None] * len(outputs)), strict=True):
             name = self._new_name(source, state)
+            path = folder / f"{name}{self.suffix}"
+            self._scenes[name] = path, scene_name(source or path)
             try:
-                self._started[name] = self.submit_image(state, output, source, folder / f"{name}{self.suffix}")
+                self._started[name] = self.submit_image(state, output, source, path)
             except (ValueError, OSError) as error:
                 self._started[name] = Future()
                 self._started[name].set_exception(error)
 
     @on(Event.PREDICT_END)
     def finish(self, state: State) -> None:
-        started, self._started = self._started, {}
+        started, scenes, self._started, self._scenes = self._started, self._scenes, {}, {}
+        finished = [scenes[name] for name, future in started.items() if not future.exception()]
+        if self.table:
+            with open_table(self.table) as table:
+                for path, scene in finished:
+                    table.replace(path, {scene: None})
         if failures := [f"  {name}: {error}" for name, future in started.items() if (error := future.exception())]:
             raise DataError("\n".join([f"{len(failures)} of {len(started)} images gave no polygons:", *failures]))
 
@@ -111,9 +136,10 @@ class FrameFieldPolygonizerCallback(PolygonizerCallback):
         file_format: str = "gpkg",
         output_dir: str | None = None,
         queue_size: int = 16,
+        table: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(write_interval, file_format, output_dir, queue_size)
+        super().__init__(write_interval, file_format, output_dir, queue_size, table)
         if options or method != "walls":
             make_method(method, **options)  # Refuses wrong ones now.
         self.method, self.options = method, options

@@ -8,7 +8,7 @@ from engine.cli import command
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mansard evaluate", description=__doc__)
-    parser.add_argument("truth", metavar="TRUTH", help="a class raster or a vector file")
+    parser.add_argument("truth", metavar="TRUTH", help="a class raster, a vector file or a PostGIS table")
     parser.add_argument("prediction", metavar="PREDICTION", help="likewise; its grid and CRS may differ")
     parser.add_argument("--grid", metavar="RASTER", help="score only its ground; distances are then in its pixels")
     parser.add_argument("--area", metavar="FILE", help="score only the ground inside these polygons")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.cli import command
+from imagery.redaction import redact
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mansard polygonize", description=__doc__)
     add = parser.add_argument
     add("maps", help="maps from `predict --maps`, or a raster with a mask, probabilities or classes")
-    add("--output", "-o", required=True, metavar="FILE", help="a .gpkg, .geojson, .shp or .fgb file")
+    add("--output", "-o", required=True, metavar="FILE", help="a .gpkg, .geojson, .shp or .fgb, or a PostGIS table")
     methods = "walls", "asm", "acm", "simple", "classes"
     add("--method", choices=methods, default="walls", help="default: walls; `classes` outlines a land-cover map")
     add("--threshold", type=float, help="the probability above which a pixel is inside (default: 0.5)")
@@ -36,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--class-name", metavar="NAME", help="what to call the objects (default: building)")
     options = vars(parser.parse_args(argv))
     count = polygonize_file(**options)
-    log.info("Wrote %s polygon%s to %s", f"{count:,}", "s" * (count != 1), options["output"])
+    log.info("Wrote %s polygon%s to %s", f"{count:,}", "s" * (count != 1), redact(options["output"]))
     return 0
 
 
@@ -59,6 +60,7 @@ def polygonize_file(
 
     from callbacks.polygon_writer import MapSource, write_polygons
     from imagery import DataError, open_raster
+    from imagery.postgis import scene_name
     from polygonizers import make_method
 
     for_objects = {"threshold": threshold, "value": value, "full-scale": full_scale, "class-name": class_name}
@@ -87,7 +89,9 @@ def polygonize_file(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Polygonizing", total=raster.height)
         try:
-            count = write_polygons(source, output, fitter, names, lambda rows: bar.update(task, completed=rows))
+            count = write_polygons(
+                source, output, fitter, names, lambda rows: bar.update(task, completed=rows), scene_name(maps)
+            )
         except ValueError as error:
             error.add_note(f"while polygonizing {raster.name}")
             raise

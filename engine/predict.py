@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,16 +10,22 @@ from engine.cli import command
 from engine.machine import tune_process
 
 if TYPE_CHECKING:
-    from engine.prediction import Predictor, Report
+    from engine.prediction import Predictor
 
 log = logging.getLogger(__name__)
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("it is a local folder. A PostGIS address goes after --table.")
+    return Path(text)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mansard predict", description="Turn scenes into maps and polygons.")
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, or an .onnx file from `mansard export`")
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="rasters, folders or patterns")
-    parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write to")
+    parser.add_argument("-o", "--output", metavar="DIR", type=_folder, required=True, help="the folder to write to")
 
     add = parser.add_argument_group("what to write").add_argument
     add("--maps", action="store_true", help="also write the probabilities and the frame field, as <stem>.maps.tif")
@@ -28,9 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-polygons", dest="polygons", action="store_const", const=False, help="write only rasters")
     add("--method", choices=("walls", "asm", "acm", "simple"), help="how objects are outlined (default: walls)")
     add("--format", choices=("gpkg", "geojson", "shp", "fgb"), help="the polygons' file format (default: gpkg)")
+    add("--table", metavar="URL", help="also write the polygons to this PostGIS table")
     add("--threshold", type=float, help="the probability or score that makes an object (default: 0.5)")
-    add("--boxes", metavar="LAYER", help="for a PolygonRNN: a vector file of the boxes to outline")
-    add("--area", metavar="FILE", help="predict only inside the polygons of this vector file")
+    add("--boxes", metavar="LAYER", help="for a PolygonRNN: a vector file or table of the boxes to outline")
+    add("--area", metavar="FILE", help="predict only inside the polygons of this vector file or table")
     add("--separate", action="store_true", help="don't join inputs that adjoin into one scene")
     add("--overwrite", action="store_true", help="also redo the outputs that are finished")
 
@@ -53,7 +59,7 @@ def main(argv: list[str] | None = None) -> int:
     if args.output.exists() and not args.output.is_dir():
         raise ValueError(f"--output must be a folder, but {args.output} is a file")
 
-    from engine.prediction import Predictor, Products, predict_files
+    from engine.prediction import Predictor, Products, conclude, predict_files
 
     handlers = _configured_handlers(args)
     settings = "window", "overlap", "tta", "threshold", "resample", "device", "runtime", "trust"
@@ -65,15 +71,9 @@ def main(argv: list[str] | None = None) -> int:
     log.info("Running %s with %s.", args.model, predictor.network.runtime)
     polygons = True if args.polygons == [] else args.polygons
     config = Path(args.config).read_bytes().hex() if args.config else ""
-    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite, config, args.boxes)
+    products = Products(args.maps, polygons, args.area, args.separate, args.overwrite, config, args.boxes, args.table)
     report = predict_files(predictor, args.inputs, args.output, products, handlers)
-    if "WORLD_SIZE" in os.environ:
-        from engine.world import leave
-
-        leave()
-    if os.environ.get("RANK", "0") != "0":
-        return 0  # The first rank speaks for all, and torchrun would cut it short if another failed first.
-    _summarize(report, args.output, time.monotonic() - started)
+    conclude(report, args.output, time.monotonic() - started)
     return 0
 
 
@@ -99,20 +99,6 @@ def _polygonizer(args: argparse.Namespace, predictor: "Predictor", handlers: lis
         raise ValueError("--format is for polygons, which a land-cover model gives with --polygons")
     method = {"method": args.method} if args.method else {}
     return polygonizer_class(predictor)(file_format=args.format or "gpkg", **method)
-
-
-def _summarize(report: "Report", output: Path, seconds: float) -> None:
-    if report.skipped:
-        log.info("Skipped %d files that are up to date; --overwrite makes them anew.", len(report.skipped))
-    if report.written:
-        names = [path.name for path in report.written]
-        listed = ", ".join(names) if len(names) <= 8 else f"{len(names)} files"
-        log.info("Wrote %s to %s in %.1f s.", listed, output, seconds)
-    if report.stopped:
-        log.info("Stopped early: %s.", report.stopped)
-    if report.failed:
-        lines = [reason if name in reason else f"{name}: {reason}" for name, reason in report.failed.items()]
-        raise ValueError("\n  ".join([f"{len(lines)} of the inputs failed:", *lines]))
 
 
 if __name__ == "__main__":

@@ -5,18 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-HIDDEN = "***"
-_SECRET_WORDS = r"password|passwd|passphrase|pwd|pass|secret|token|credentials?|apikey|key|signature|sig|auth|sas"
+from imagery.redaction import HIDDEN, SECRET_WORDS, hide_secrets
+
 # Keys such as image_key and cls_token are ordinary, so in a config only the plainer words count.
 _PASSWORD_KEY = re.compile(r"(?i)pass(word|wd|phrase)|(^|[_.])(pwd|pass)$")
 _SECRET_KEY = re.compile(r"(?i)secret|credential|(api|access|account|private)[_-]?key|token$|(^|[_.])auth(orization)?$")
-_SECRET_VARIABLE = re.compile(rf"(?i)password|secret|(^|_)({_SECRET_WORDS})($|_)")
-_PATTERNS = [
-    re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)"),  # user:password@host
-    re.compile(r"(https?://)[^/\s:@]+(?=@)"),  # token@host
-    re.compile(rf"(?i)([?&;](?:[\w.-]*[_.-])?(?:{_SECRET_WORDS})=)[^&\s;'\"]+"),
-    re.compile(r"(?i)(\bpassword\s*=\s*)(?:'[^']*'|[^\s&;]+)"),
-]
+_SECRET_VARIABLE = re.compile(rf"(?i)password|secret|(^|_)({SECRET_WORDS})($|_)")
 _PLACEHOLDER = re.compile(r"\$\{oc\.env:\w+\}")
 SHORTEST = 6  # Hiding "1" or "true" wherever it occurs would garble everything else.
 _known: set[str] = set()
@@ -42,14 +36,7 @@ def redact(text: str) -> str:
             # A short one may be an ordinary word, and part of a longer name by chance.
             pattern = re.escape(value) if len(value) >= 2 * SHORTEST else rf"(?<!\w){re.escape(value)}(?!\w)"
             text = re.sub(pattern, HIDDEN, text)
-    return redact_addresses(text)
-
-
-def redact_addresses(text: str) -> str:
-    """Hide what URLs and connection strings mark as secret."""
-    for pattern in _PATTERNS:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+    return hide_secrets(text)
 
 
 def redact_tree(node: Any, clean: Callable[[str], str] = redact, key: object = "") -> Any:

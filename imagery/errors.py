@@ -1,6 +1,6 @@
-"""The error for bad files and data, and the care that its messages need."""
+"""The error for bad files and data."""
 
-import re
+from .redaction import redact
 
 
 class DataError(ValueError):
@@ -8,9 +8,3 @@ class DataError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
-
-
-def redact(text: str) -> str:
-    """Hide the credentials and query strings of the URLs in a text: signed links keep their tokens there."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    return re.sub(r"((?:://|/vsi)[^\s?]*\?)[^\s'\"]*[^\s'\":,.;)]", r"\1***", text)

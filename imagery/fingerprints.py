@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 
-from .errors import redact
+from .redaction import redact
 
 BYTES_READ = 2**28
 FILES_READ = 2048

@@ -4,17 +4,21 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import shapely
+from rasterio.crs import CRS
 
 from .catalogue import Catalogue
 from .class_rasters import open_classes
 from .classes import some
 from .errors import DataError
+from .ground import Bounds
 from .labels import Query, RasterLabels, SharedLayers, VectorLabels
 from .pairing import find_labels, pair_by_name
 from .places import File, Places, Polygons
+from .postgis import is_table
 from .raster_file import RasterFile
 from .rasters import Raster
 from .sites import Site
@@ -34,22 +38,26 @@ class LabelledScenes:
         area: Polygons | None = None,
         ignore: Polygons | None = None,
     ) -> None:
-        self._area = Places.from_files("area", area) if area else None
-        self._ignore = Places.from_files("ignore", ignore) if ignore else None
+        self._bounds: dict[CRS | None, Bounds] = {}  # Of the images, once they are all open.
+        self._area = Places.from_files("area", area, self._bounds) if area else None
+        self._ignore = Places.from_files("ignore", ignore, self._bounds) if ignore else None
         self._query = query
-        self.images = find_rasters(images)
-        self.label_files, self.has_vectors = find_labels(labels, self.images)
+        rasters = find_rasters(images)
+        self.label_files, self.has_vectors = find_labels(labels, rasters)
+        label_paths = set(map(os.path.abspath, self.label_files))
+        self.images = [source for source in rasters if os.path.abspath(source.path) not in label_paths]
+        self.had_labels_among_images = len(self.images) < len(rasters)
         if not self.has_vectors and self._query != Query():
             raise ValueError(
                 f"layer, where and class_field are for vector labels, but {self.label_files[0]} is a raster"
             )
         self._pairs = self._pair(in_order=isinstance(images, list | tuple) and isinstance(labels, list | tuple))
-        self._shared = None if self._pairs else SharedLayers(self.label_files, self._query)
+        self._shared = None if self._pairs else SharedLayers(self.label_files, self._query, self._bounds)
 
     def _pair(self, in_order: bool) -> list[str] | None:
         """Each image's own label file, or None if they all share the vector files."""
         files, names = self.label_files, [image.path for image in self.images]
-        if len(files) == 1:
+        if len(files) == 1 or any(map(is_table, files)):
             if self.has_vectors:
                 return None
             # A mask that has no place, and is named after one of the images, is not the others' too.
@@ -68,13 +76,16 @@ class LabelledScenes:
     def files(self) -> Iterator[File]:
         for image in self.images:
             yield from image.files or [Path(image.path)]
-        for path in self.label_files:
+        for path in filterfalse(is_table, self.label_files):  # A table's rows are in the labels' `settings`.
             stem, suffix = os.path.splitext(path)
             yield from [path, f"{stem}.dbf", f"{stem}.prj"] if suffix == ".shp" else [path]
 
     def find_sites(self, open_image: Callable[[Source], Raster], problems: list[str] | None = None) -> Catalogue:
         """The images on their files' own grids, each cut to its labelled ground."""
         found = Catalogue.of([image.path for image in self.images], partial(self._open_site, open_image), problems)
+        if any(map(is_table, self.label_files)):
+            found = found.whole()
+        self._note_bounds(found)
         if self._shared and found.sites:
             found = self._on_labelled_ground(found, self._shared)
         if self._area:
@@ -100,12 +111,14 @@ class LabelledScenes:
         pixel = abs(image.transform.determinant) ** 0.5
         return site.within(raster.file_grid.footprint(image.crs).buffer(pixel / 2, join_style="mitre")) or site
 
+    def _note_bounds(self, found: Catalogue) -> None:
+        """A country's layer need not be held for one town."""
+        for crs in {site.image.crs for site in found.sites} if found.is_whole else ():
+            grounds = [site.ground for site in found.sites if site.image.crs == crs]
+            self._bounds[crs] = tuple(shapely.total_bounds(grounds))
+
     def _on_labelled_ground(self, found: Catalogue, layers: SharedLayers) -> Catalogue:
         """Check that the shared layer lies on the images. Without `area`, keep to its extent."""
-        if found.is_whole:  # A country's layer need not be held for one town.
-            for crs in {site.image.crs for site in found.sites}:
-                grounds = [site.ground for site in found.sites if site.image.crs == crs]
-                layers.bounds[crs] = tuple(shapely.total_bounds(grounds))
         if not any(layers[site.image.crs].touches(site.ground) for site in found.sites):
             if not found.is_whole:
                 return self._on_labelled_ground(found.whole(), layers)

@@ -1,8 +1,9 @@
 """The truth about an image, from a class raster or from polygons, as masks and targets for any window."""
 
+import hashlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -13,10 +14,12 @@ from rasterio.crs import CRS
 from . import targets
 from .class_rasters import IGNORE, NO_LABEL, ClassRaster
 from .classes import BACKGROUND, Classes, Value, as_value, in_order, some
-from .errors import DataError, redact
+from .errors import DataError
 from .ground import Bounds, Grid
 from .outlines import Outlines, Shapes, grown
+from .postgis import is_table
 from .raster_file import Window
+from .redaction import redact
 from .vectors import read_vectors
 
 log = logging.getLogger(__name__)
@@ -120,6 +123,7 @@ class Layer:
             numbers = np.array([places.get(spelt.get(cell, ""), 0) for cell in cells], np.int32)
             if blank := np.count_nonzero(numbers == 0):
                 log.warning("%s: %d polygons have no `%s`, so their ground is ignored", self.name, blank, query.field)
+        self._numbers = numbers
         # Small polygons go on top: a pond is often drawn over its forest, with no hole cut for it.
         order = np.argsort(-shapely.area(self.polygons), kind="stable")
         self.outlines = Outlines(self.polygons[order], numbers[order])
@@ -128,6 +132,11 @@ class Layer:
     @cached_property
     def _tree(self) -> shapely.STRtree:
         return shapely.STRtree(self.polygons)
+
+    @cached_property
+    def digest(self) -> str:
+        parts = [*shapely.to_wkb(self.polygons), self._numbers.tobytes(), repr(self.values).encode()]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def touches(self, ground: shapely.Geometry) -> bool:
         return bool(self._tree.query(ground, predicate="intersects").size)
@@ -147,9 +156,8 @@ class Layer:
 class SharedLayers:
     """Vector files that label all images, read once for each CRS. `bounds` may say which part of them is needed."""
 
-    def __init__(self, files: Sequence[str], query: Query) -> None:
-        self.files, self.query = files, query
-        self.bounds: dict[CRS | None, Bounds] = {}
+    def __init__(self, files: Sequence[str], query: Query, bounds: Mapping[CRS | None, Bounds]) -> None:
+        self.files, self.query, self.bounds = files, query, bounds
         self._layers: dict[CRS | None, Layer] = {}
 
     def __getitem__(self, crs: CRS | None) -> Layer:
@@ -188,7 +196,8 @@ class VectorLabels(Labels):
 
     @property
     def settings(self) -> object:
-        return self.query
+        # A table has no file to fingerprint, and only its rows near the images matter.
+        return (self.query, self.layer.digest) if any(map(is_table, self.paths)) else self.query
 
     def on(self, grid: Grid) -> "VectorLabels":
         return replace(self, grid=grid)

@@ -6,7 +6,8 @@ import os
 import re
 from pathlib import PurePath
 
-from .errors import DataError, redact
+from .errors import DataError
+from .redaction import redact
 
 
 def is_virtual(path: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ import shapely
 from rasterio.crs import CRS
 
 from .classes import some
-from .ground import apply_affine, reproject
+from .ground import Bounds, apply_affine, reproject
 from .sites import NOWHERE, Site
 from .vectors import read_vectors
 
@@ -32,13 +32,14 @@ class Places:
         self._trees: dict[CRS | None, shapely.STRtree] = {}
 
     @classmethod
-    def from_files(cls, argument: str, polygons: Polygons) -> "Places":
+    def from_files(cls, argument: str, polygons: Polygons, bounds: Mapping[CRS | None, Bounds]) -> "Places":
+        """`bounds` may say, by the time they are read, which part of them is needed."""
         entries = [polygons] if isinstance(polygons, str | os.PathLike | dict) else polygons
         selections = [entry if isinstance(entry, dict) else {"path": os.fspath(entry)} for entry in entries]
         for keys in map(list, selections):
             if "path" not in keys or set(keys) - {"path", "layer", "where"}:
                 raise ValueError(f"{argument} takes a vector file, or the keys path, layer and where, not {some(keys)}")
-        return cls(partial(_read, selections))
+        return cls(partial(_read, selections, bounds))
 
     @classmethod
     def under(cls, sites: Sequence[Site]) -> "Places":
@@ -68,8 +69,8 @@ class Places:
         return site.without(self.on(site), hide=True)
 
 
-def _read(selections: list[dict[str, str]], crs: CRS | None) -> np.ndarray:
-    found = [read_vectors(each["path"], crs, each.get("layer"), each.get("where")) for each in selections]
+def _read(selections: list[dict[str, str]], bounds: Mapping[CRS | None, Bounds], crs: CRS | None) -> np.ndarray:
+    found = [read_vectors(crs=crs, field=None, bounds=bounds.get(crs), **each) for each in selections]
     return np.concatenate([vectors.polygons for vectors in found])
 
 

@@ -18,9 +18,10 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 from rasterio.transform import from_gcps
 
-from .errors import DataError, redact
+from .errors import DataError
 from .ground import Grid, apply_affine
 from .paths import is_virtual
+from .redaction import redact
 
 log = logging.getLogger(__name__)
 

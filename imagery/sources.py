@@ -8,10 +8,11 @@ from pathlib import Path
 
 from .archives import file_on_disk, is_archive, members
 from .band_files import SIZE_FOLDERS, find_stacks, scene_folder
-from .errors import DataError, redact
+from .errors import DataError
 from .paths import existing_path, is_hidden, is_virtual, matching_paths, suffix_of, without_query
 from .products import is_product_archive, sentinel2_metadata
 from .raster_file import RasterFile
+from .redaction import redact
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,15 @@ import numpy as np
 from .catalogue import Catalogue, attempt_each
 from .class_rasters import open_classes
 from .classes import FOREGROUND, Classes, ClassSpec, Value, some
-from .errors import DataError, redact
+from .errors import DataError
 from .labels import Labels, RasterLabels
 from .paths import is_virtual
 from .rasters import Raster
+from .redaction import redact
 from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
 from .targets import FRAME_FIELD
-from .tile_index import read_index
+from .tile_index import read_index, read_weights
 from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, TANGENTS, VERTEX, TileLabels
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,11 @@ TILES_FOR_ANGLES = 8
 class TileDataset(SiteDataset):
     """A site for each row of an index. A row names its files, among them its `image`. `options` are `SiteDataset`'s."""
 
-    def __init__(self, index_path: str, rows: list[dict[str, str]], crop_size: int | None, *options: Any) -> None:
+    def __init__(
+        self, index_path: str, rows: list[dict[str, str]], crop_size: int | None, *options: Any, **lists: Any
+    ) -> None:
         require_count("crop_size", crop_size)
-        super().__init__(*options)
+        super().__init__(*options, **lists)
         self.index_path, self.rows, self._crop_size = index_path, rows, crop_size
 
     @abstractmethod
@@ -67,6 +70,11 @@ class TileDataset(SiteDataset):
         if not found.sites:
             raise DataError(f"No tile of {self.index_path} can be read. Is `root_dir` right?")
         return found
+
+    def draw_by_weight(self) -> None:
+        """Draw rows at random, with odds that follow the column `sampler_weight`. An epoch keeps its length."""
+        self._weights = np.array(read_weights(self.index_path, len(self.rows)))
+        self._use(self._found)
 
     def hold_out(self, others: Iterable[object]) -> None:
         """Report the tiles whose ground the other datasets have too. An index says what to train on, so they stay."""
@@ -123,6 +131,7 @@ class SegmentationDataset(TileDataset):
         oversample: float = 0.0,
         pixel_size: float | None = None,
         nodata: float | None = None,
+        augmentation_list: Sequence[Any] | None = None,
     ) -> None:
         require_count("n_first_rows_to_read", n_first_rows_to_read)
         require_count("n_classes", n_classes)
@@ -134,7 +143,7 @@ class SegmentationDataset(TileDataset):
         columns = {"image": [image_key or "image"], "mask": [mask_key] if mask_key else ["mask", "polygon_mask"]}
         rows = read_index(path, columns, self._optional_columns, root_dir, n_first_rows_to_read)
         options = samples_per_epoch, oversample, selected_bands, pixel_size, nodata
-        super().__init__(path, rows, crop_size, classes, ignore_index, *options)
+        super().__init__(path, rows, crop_size, classes, ignore_index, *options, augmentation_list=augmentation_list)
 
     def _open_site(self, number: int) -> Site:
         row = dict(self.rows[number])

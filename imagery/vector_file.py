@@ -4,11 +4,11 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyogrio
@@ -16,11 +16,15 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from .archives import members
-from .errors import DataError, redact
+from .errors import DataError
+from .geojson_check import check_feature_types
 from .ground import Bounds
 from .paths import check_for_pyogrio, existing_path, is_hidden, suffix_of
+from .postgis import is_table
+from .redaction import redact
 
 log = logging.getLogger(__name__)
+Column = TypeVar("Column")
 
 GEOJSON_SUFFIXES = (".geojson", ".json")
 VECTOR_SUFFIXES = (*GEOJSON_SUFFIXES, ".gpkg", ".geojsonl", ".shp", ".fgb", ".kml", ".kmz", ".gml", ".gdb", ".sqlite")
@@ -37,6 +41,9 @@ class Features:
 
 
 def is_vector_file(path: object) -> bool:
+    """A PostGIS table counts as one."""
+    if is_table(path):
+        return True
     if not isinstance(path, str | os.PathLike):
         return False
     if suffix_of(path) == ".zip":
@@ -44,15 +51,17 @@ def is_vector_file(path: object) -> bool:
     return suffix_of(path) in VECTOR_SUFFIXES
 
 
-def read_features(
-    path: str | os.PathLike[str],
-    layer: str | None = None,
-    where: str | None = None,
-    fields: Sequence[str] = (),
-    optional_fields: Sequence[str] = (),
-) -> Features:
-    """A layer's features, neither repaired nor reprojected."""
-    return VectorFile(path, layer).read(where, fields, optional_fields)
+def choose_fields(
+    name: str, stored: Mapping[str, Column], fields: Sequence[str], optional_fields: Sequence[str]
+) -> dict[str, Column]:
+    # Shapefile writers often put field names in capitals, and PostGIS loaders in lower case.
+    spellings = {field.casefold(): field for field in stored}
+    found = {
+        field: field if field in stored else spellings.get(field.casefold()) for field in (*fields, *optional_fields)
+    }
+    if missing := [field for field in fields if found[field] is None]:
+        raise DataError(f"{name} has no field {missing[0]!r}. Its fields are: {', '.join(stored)}")
+    return {field: stored[spelling] for field, spelling in found.items() if spelling is not None}
 
 
 class VectorFile:
@@ -94,16 +103,11 @@ class VectorFile:
         if wkb is None:
             raise DataError(f"{self.name} has no layer with geometries")
         stored = dict(zip(meta["fields"], values, strict=True))
-        # Shapefile writers often put field names in capitals.
-        folded = {name.casefold(): column for name, column in stored.items()}
-        chosen = {}
-        for field in (*fields, *optional_fields):
-            # An empty GeoJSON file lists no fields.
-            column = stored.get(field, folded.get(field.casefold(), None if len(wkb) else np.empty(0)))
-            if column is not None:
-                chosen[field] = column
-            elif field in fields:
-                raise DataError(f"{self.name} has no field {field!r}. Its fields are: {', '.join(stored)}")
+        if not len(wkb):  # An empty GeoJSON file lists no fields.
+            stored = dict.fromkeys((*fields, *optional_fields), np.empty(0)) | stored
+        if suffix_of(self.path) in (*GEOJSON_SUFFIXES, ".geojsonl") and os.path.isfile(self.path):
+            check_feature_types(self.path)
+        chosen = choose_fields(self.name, stored, fields, optional_fields)
         return Features(wkb, fids, _parse_crs(meta["crs"]), chosen)
 
     def _choose(self, wanted: str | None) -> tuple[str, str]:

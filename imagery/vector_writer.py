@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import shutil
+import tempfile
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from .paths import check_for_pyogrio
+from .postgis import is_table, open_table
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class VectorWriter:
     """Writes one layer, in the format that the suffix names. It replaces any earlier file when it is closed.
 
     `fields` gives each attribute's type: float, int, bool or str. GeoJSON is written in longitude and latitude.
+    In a PostGIS table, it replaces only the rows that were written for the same `scene`.
     """
 
     def __init__(
@@ -48,7 +52,15 @@ class VectorWriter:
         crs: CRS | str | None,
         fields: Mapping[str, type] | None = None,
         layer: str | None = None,
+        scene: str = "",
     ) -> None:
+        self._table = (path, layer) if is_table(path) else None
+        self._scene = scene
+        if self._table:
+            with open_table(*self._table) as table:
+                table.check(fields or {})
+            # The polygons gather in a file, so that the table's one transaction is short.
+            path, layer = Path(tempfile.gettempdir(), f"mansard-{uuid.uuid4().hex}.gpkg"), None
         self.path = Path(path)
         if self.path.suffix.lower() not in DRIVERS:
             raise ValueError(f"{path}: polygons can be written as {', '.join(DRIVERS)}")
@@ -102,7 +114,11 @@ class VectorWriter:
             return
         try:
             self._flush()
-            self._publish(self._spool if self._driver == "GPKG" else self._convert())
+            if self._table:
+                with open_table(*self._table) as table:
+                    table.replace(self._spool, {self._scene: None})
+            else:
+                self._publish(self._spool if self._driver == "GPKG" else self._convert())
         finally:
             self.abort()
 
@@ -127,7 +143,7 @@ class VectorWriter:
                 append=self._spool.exists(),
                 # The GDAL in long-term releases of QGIS warns about later versions.
                 dataset_options={"VERSION": "1.2"},
-                layer_options={"SPATIAL_INDEX": "YES" if self._driver == "GPKG" else "NO"},
+                layer_options={"SPATIAL_INDEX": "YES" if self._driver == "GPKG" and not self._table else "NO"},
             )
         self._held, self._spooled = [], self.count
 

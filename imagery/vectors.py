@@ -1,8 +1,10 @@
-"""Polygons from any vector file that GDAL reads, valid and in the CRS that is asked for."""
+"""Polygons from a PostGIS table or any vector file that GDAL reads, valid and in the CRS that is asked for."""
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import shapely
@@ -10,7 +12,11 @@ from rasterio.crs import CRS
 
 from .errors import DataError
 from .ground import Bounds, needs_reprojection, reproject_outline, transform_points
-from .vector_file import VectorFile
+from .postgis import is_table
+from .vector_file import Features, VectorFile
+
+if TYPE_CHECKING:
+    from .postgis.reading import Table
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +41,25 @@ class Vectors:
         return len(self.polygons)
 
 
+def open_layer(path: str | os.PathLike[str], layer: str | None) -> "VectorFile | Table":
+    if not is_table(path):
+        return VectorFile(path, layer)
+    from .postgis.reading import Table
+
+    return Table(path, layer)
+
+
+def read_features(
+    path: str | os.PathLike[str],
+    layer: str | None = None,
+    where: str | None = None,
+    fields: Sequence[str] = (),
+    optional_fields: Sequence[str] = (),
+) -> Features:
+    """A layer's features, neither repaired nor reprojected."""
+    return open_layer(path, layer).read(where, fields, optional_fields)
+
+
 def read_vectors(
     path: str | os.PathLike[str],
     crs: CRS | str | None = None,
@@ -44,13 +69,11 @@ def read_vectors(
     bounds: Bounds | None = None,
 ) -> Vectors:
     """Read a layer's polygons in `crs`: those that the SQL condition `where` selects and that touch `bounds`."""
-    file = VectorFile(path, layer)
+    file = open_layer(path, layer)
     target = CRS.from_user_input(crs) if crs else None
-    if (bounds or where) and not file.is_geojson and file.info["features"] > FEATURES_READ_WHOLE:
-        own = trusted_crs(file.name, file.info["crs"], target, file.info["total_bounds"])
-        extent = _extent_of(reproject_outline(shapely.box(*file.info["total_bounds"]), own, target))
-        near = reproject_outline(shapely.box(*bounds), target, own) if bounds else shapely.Polygon()
-        features = file.read(where, [field] if field else [], box=_extent_of(near.buffer(near.length / 100)))
+    if (bounds or where) and is_read_in_part(file):
+        own, extent, box = locate(file, target, bounds)
+        features = file.read(where, [field] if field else [], box=box)
         shapes = _reprojected(file.name, _shapes(features.wkb), own, target)
     else:
         features = file.read(where, [field] if field else [])
@@ -73,6 +96,21 @@ def read_vectors(
         polygons, owners = polygons[wanted], owners[wanted]
     values = features.columns[field][owners] if field else None
     return Vectors(polygons, values, owners, target or own, repaired, skipped, extent)
+
+
+def is_read_in_part(file: "VectorFile | Table") -> bool:
+    return not isinstance(file, VectorFile) or (not file.is_geojson and file.info["features"] > FEATURES_READ_WHOLE)
+
+
+def locate(
+    file: "VectorFile | Table", target: CRS | None, bounds: Bounds | None
+) -> tuple[CRS | None, Bounds | None, Bounds | None]:
+    """Without reading a layer: its CRS, its extent in `target`, and the box of its own that holds `bounds`."""
+    whole = file.info["total_bounds"]
+    own = trusted_crs(file.name, file.info["crs"], target, whole)
+    extent = whole and _extent_of(reproject_outline(shapely.box(*whole), own, target))
+    near = reproject_outline(shapely.box(*bounds), target, own) if bounds else shapely.Polygon()
+    return own, extent, _extent_of(near.buffer(near.length / 100))
 
 
 def trusted_crs(name: str, own: CRS | None, target: CRS | None, extent: Bounds | None) -> CRS | None:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 import models
 from engine import checkpoint, secrets
 from engine.config import targets
+from engine.config.peer.weights import as_starting_point
 from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -108,19 +110,21 @@ def recipe(block: dict[str, Any], model: nn.Module) -> dict[str, Any]:
             "aux_logits": model.aux_logits,
             "init_weights": False,
         }
-    return secrets.redact_tree(without_downloads(block), secrets.redact_addresses)
+    return secrets.redact_tree(without_downloads(block), secrets.hide_secrets)
 
 
-def trusted(block: dict[str, Any], source: Path) -> dict[str, Any]:
+def trusted(block: dict[str, Any], source: Path, vouched_for: Set[str] = frozenset()) -> dict[str, Any]:
     """A stored recipe, if it builds nothing but networks from the libraries that we name."""
     for inner, where in targets.blocks_in(block, "model"):
         name = str(inner["_target_"])
+        if name in vouched_for:
+            continue
         if not (name.startswith(LIBRARIES) and _is_network(name, where)) or inner.get("_partial_"):
             raise ConfigError(
                 f"{source} wants to build {name}, which is not a network of Mansard, smp, timm, torchvision, torch.nn "
                 "or transformers' SegFormer. That runs its code: pass --trust if you trust the file."
             )
-    return without_downloads(_without_loaders(block))
+    return _without_loaders(block)
 
 
 def _is_network(name: str, where: str) -> bool:
@@ -141,13 +145,15 @@ def _without_loaders(node: Any) -> Any:
     return [_without_loaders(item) for item in node] if isinstance(node, list) else node
 
 
-def read_starting_point(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The weights in a checkpoint or a bare state dict, and the card if it is one of ours."""
+def read_starting_point(path: Path, model: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights in a checkpoint or a bare state dict, and as much of a card as is known."""
+    if foreign := as_starting_point(path, model):
+        return foreign
     content = checkpoint.read_weights_file(path)
     if not isinstance(content, dict):
         raise ConfigError(f"init_from: {path} holds no weights.")
     nested = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
-    return nested, content.get("card")
+    return nested, content.get("card") or {}
 
 
 def renew_head(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ from engine.prediction.plan import Order, Products, Report, plan
 from engine.prediction.predictor import Predictor, answers
 from engine.prediction.ranks import Ranks, Run
 from engine.prediction.scene import Scene, SceneRun
+from engine.prediction.table import copy_layers
 from imagery import DataError, Source, find_rasters, limit_cache
 from imagery.raster_file import CACHE_MEGABYTES
 from imagery.sources import SourceLike
@@ -42,7 +43,7 @@ def predict_files(
     predictor.check_boxes(products.boxes is not None)
     sources = _find_sources(inputs, ledger, report)
     if predictor.is_classifier:
-        if products.maps or products.polygons or products.area:
+        if products.maps or products.polygons or products.area or products.table:
             raise ValueError("a classifier gives one class a picture: it has no maps, polygons or area")
         return classify(predictor, sources, ledger, ranks, observers, report)
 
@@ -62,7 +63,10 @@ def predict_files(
                 _run_scenes(together, run, ranks.size, observers)
         _run_scenes(alone, predictor.run, 1, observers)
     report.stopped = observers.state.stop_reason
-    return Report.join(ranks.gather(report))
+    report = Report.join(ranks.gather(report))
+    if order.table and not ranks.rank:
+        copy_layers(order.layers, order.table, report)
+    return report
 
 
 def _scene_class(predictor: Predictor) -> type[Scene]:

@@ -13,7 +13,7 @@ from engine.prediction.plan import Job, Order, Report
 from engine.prediction.predictor import Answer
 from engine.prediction.scene import Scene
 from engine.scoring.layers import from_pixels
-from imagery import Mosaic, Objects
+from imagery import Mosaic, Objects, redact
 from imagery.mosaic import extent, touches
 from imagery.raster_file import Window
 from imagery.tiling import Tile
@@ -32,7 +32,7 @@ class ObjectSceneRun(Scene):
             self._search = Outlining(boxes, grid.height, grid.width, predictor.window)
             self._names, self.tiles = order.boxes.names, self._search.tiles
             if not len(boxes):
-                log.warning("No box of %s lies on %s.", order.boxes.path, job.name)
+                log.warning("No box of %s lies on %s.", redact(str(order.boxes.path)), job.name)
         else:
             self._search = Detecting(predictor, grid.height, grid.width, self._handler.threshold)
             self._names = predictor.network.card.class_names

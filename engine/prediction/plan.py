@@ -17,11 +17,12 @@ from engine.errors import suggestion
 from engine.events import name_of
 from engine.prediction.area import Area
 from engine.prediction.box_layer import BoxLayer
-from engine.prediction.ledger import Ledger, files_behind, fingerprint, stamp
+from engine.prediction.ledger import Ledger, files_behind, fingerprint, place_of, stamp
 from engine.prediction.legend import Legend
 from engine.prediction.naming import Namer, distinct_stems
 from engine.prediction.predictor import Predictor
 from imagery import DataError, Mosaic, Raster, Source, group_sheets
+from imagery.postgis import is_same_table
 
 log = logging.getLogger(__name__)
 SUFFIXES = ".tif", ".preview.png", ".maps.tif"
@@ -39,6 +40,7 @@ class Products:
     overwrite: bool = False  # Redo what is finished.
     variant: str = ""  # Whatever else a finished output must have been made with, such as the handlers' settings.
     boxes: str | Path | None = None  # A vector file of the boxes that a PolygonRNN outlines.
+    table: str | None = None  # The address of a PostGIS table that gets the polygons too.
 
     def outlined(self, legend: Legend) -> dict[int, str]:
         """The names of the classes that get polygons, by index."""
@@ -85,6 +87,7 @@ class Report:
     skipped: list[Path] = field(default_factory=list)  # Finished by an earlier run.
     failed: dict[str, str] = field(default_factory=dict)  # The reason, by input.
     stopped: str | None = None  # Why a handler ended the run early.
+    outputs: dict[str, list[Path]] = field(default_factory=dict)  # What belongs to each input's path, made or not.
 
     @classmethod
     def join(cls, reports: Sequence["Report"]) -> "Report":
@@ -93,6 +96,7 @@ class Report:
             [path for report in reports for path in report.skipped],
             {name: reason for report in reports for name, reason in report.failed.items()},
             next(filter(None, (report.stopped for report in reports)), None),
+            reports[0].outputs,
         )
 
 
@@ -119,6 +123,10 @@ class Order:
         self.polygonizer = polygonizer or kind()
         if not isinstance(self.polygonizer, kind):
             raise ValueError(f"this model's polygonizer handler is {kind.__name__}, not {name_of(self.polygonizer)}")
+        self.table = products.table or self.polygonizer.table
+        if self.table:
+            self._check_table(self.table)
+        self.layers: dict[Path, list[Raster]] = {}  # The sheets of each layer, finished or not. `plan` fills it.
         if predictor.legend.threshold != 0.5:
             self.polygonizer = copy.copy(self.polygonizer)
             self.polygonizer.options = {"threshold": predictor.legend.threshold, **self.polygonizer.options}
@@ -127,6 +135,13 @@ class Order:
         self.polygons_key = fingerprint(self.outlined, self.polygonizer.method, self.polygonizer.options)
         if predictor.gives_objects:
             self.key = fingerprint(self.key, self.polygons_key, self.boxes and self.boxes.key)
+
+    def _check_table(self, address: str) -> None:
+        if not self.outlined:
+            raise ValueError("a table is for polygons, and this run gives none: see --polygons")
+        if any(is_same_table(address, read) for read in (self.products.area, self.products.boxes)):
+            raise DataError(f"{address} is also an input: write to another table")
+        self.polygonizer.check_table(address)
 
 
 def polygonizer_class(predictor: Predictor) -> Any:
@@ -139,41 +154,52 @@ def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
         opened = _within(order.area, opened)
     read_layers = [path for path in (order.products.area, order.products.boxes) if path]
     rasters, namer = list(opened), Namer(order.ledger, sources, read_layers)
-    namer.protect(file for raster in rasters for file in files_behind(raster))
+    files = {raster: files_behind(raster) for raster in rasters}
+    namer.protect(itertools.chain(*files.values()))
+    stamps = {raster: stamp(raster, behind) for raster, behind in files.items()}
+    places = {raster: place_of(raster.source) for raster in rasters}
+
+    def reserve(sheets: list[Raster], *suffixes: str) -> list[Path]:
+        stem = opened[sheets[0]] if len(sheets) == 1 else "mosaic"
+        return namer.reserve(stem, suffixes, {places[sheet]: stamps[sheet] for sheet in sheets})
+
     groups = [[index] for index in range(len(rasters))] if order.products.separate else group_sheets(rasters)
-    layers = (f"mosaic-{number}" if number > 1 else "mosaic" for number in itertools.count(1))
     jobs = []
     for group in groups:
         sheets = [rasters[index] for index in group]
+        key = fingerprint(order.key, [stamps[sheet] for sheet in sheets])
         if order.predictor.gives_objects:
-            stem = opened[sheets[0]] if len(sheets) == 1 else next(layers)
-            own = namer.reserve(stem, [order.polygonizer.suffix, SUFFIXES[1]])
-            job = replace(_job(order, sheets, [], own[0]), sheets={0: own}, polygons=None)
+            own = reserve(sheets, order.polygonizer.suffix, SUFFIXES[1])
+            job = replace(_job(order, sheets, key, [], None), sheets={0: own})
         elif len(sheets) == 1:
-            *paths, layer = namer.reserve(opened[sheets[0]], [*SUFFIXES, order.polygonizer.suffix])
-            job = _job(order, sheets, [paths], layer)
+            *paths, layer = reserve(sheets, *SUFFIXES, order.polygonizer.suffix)
+            job = _job(order, sheets, key, [paths], layer)
         else:
-            [layer] = namer.reserve(next(layers), [order.polygonizer.suffix])
-            job = _job(order, sheets, [namer.reserve(opened[sheet], SUFFIXES) for sheet in sheets], layer)
+            common = reserve(sheets, order.polygonizer.suffix)[0] if order.outlined else None
+            job = _job(order, sheets, key, [reserve([sheet], *SUFFIXES) for sheet in sheets], common)
+        order.layers[job.polygons or job.paths[0]] = sheets
+        for index, sheet in enumerate(sheets):
+            own = job.sheets[0 if order.predictor.gives_objects else index]
+            report.outputs[sheet.source.path] = [*own, *filter(None, [job.polygons])]
         if not order.products.overwrite:
             _drop_finished(job, order.ledger, report)
         if job.sheets or job.polygons:
             jobs.append(job)
+    order.ledger.note_origins(namer.origins)
     if jobs:
         order.ledger.claim(path for job in jobs for path in job.paths)
     if not order.products.overwrite and (old := [path for job in jobs for path in job.paths if path.exists()]):
         others = f" and {len(old) - 1} more" if len(old) > 1 else ""
-        log.warning("Replacing %s%s: made from other inputs or settings, or changed since.", old[0], others)
+        log.warning("Replacing %s%s: the model, the settings or the files have changed since.", old[0], others)
     _describe(jobs)
     return jobs
 
 
-def _job(order: Order, sheets: list[Raster], paths: list[list[Path]], layer: Path) -> Job:
-    predictor = order.predictor
-    key = fingerprint(order.key, list(map(stamp, sheets)))
+def _job(order: Order, sheets: list[Raster], key: str, paths: list[list[Path]], layer: Path | None) -> Job:
+    predictor, trained = order.predictor, order.predictor.preprocessing
     return Job(
         name=sheets[0].name + (f" and {len(sheets) - 1} more" if len(sheets) > 1 else ""),
-        mosaic=Mosaic(sheets, predictor.preprocessing.pixel_size if predictor.resample else None),
+        mosaic=Mosaic(sheets, trained.pixel_size, trained.zoom) if predictor.resample else Mosaic(sheets),
         key=key,
         sheets={index: own if order.products.maps else own[:-1] for index, own in enumerate(paths)},
         polygons=layer if order.outlined else None,
@@ -218,7 +244,7 @@ def _describe(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if len(job.mosaic.sheets) > 1:
             log.info("%s adjoin, and are predicted as one scene.", job.name)
-    resampled = [job for job in jobs if job.mosaic.is_resampled]
+    resampled = [job for job in jobs if job.mosaic.is_resampled and job.mosaic.grid.pixel_size]
     sizes = ["{:.3g} × {:.3g}".format(*job.mosaic.sheets[0].grid.pixel_sides or (0, 0)) for job in resampled]
     for size, count in Counter(sizes).items():
         job = resampled[sizes.index(size)]

@@ -7,13 +7,14 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
-from imagery import DataError, Grid, open_raster, read_features, read_vectors, redact, reproject
-from imagery.ground import LONGITUDE_LATITUDE, apply_affine, transform_points
-from imagery.vectors import trusted_crs
+from imagery import DataError, Grid, is_table, open_raster, read_vectors, redact, reproject
+from imagery.ground import LONGITUDE_LATITUDE, Bounds, apply_affine, transform_points
+from imagery.vectors import locate, open_layer, trusted_crs
 
 from .options import Options
 
 _CHUNK = 4096
+Near = tuple[CRS | None, Bounds]
 
 
 @dataclass
@@ -23,15 +24,26 @@ class Layer:
     fids: np.ndarray
     crs: CRS | None
     values: np.ndarray | None
+    is_elsewhere: bool = False  # It has features, all of them too far away to have been read.
     bounds: np.ndarray = field(init=False)
 
     @classmethod
     def read(
-        cls, path: str, layer: str | None, where: str | None, column: str | None, optional: bool = False
+        cls,
+        path: str,
+        layer: str | None,
+        where: str | None,
+        column: str | None,
+        optional: bool = False,
+        near: Near | None = None,
     ) -> "Layer":
-        wanted = [column] if column else []
-        features = read_features(path, layer, where, [] if optional else wanted, optional_fields=wanted)
-        return cls(redact(path), features.wkb, features.fids, features.crs, features.columns.get(column or ""))
+        """Of a table, only the rows `near` some ground are read."""
+        file, wanted = open_layer(path, layer), [column] if column else []
+        _, extent, box = locate(file, *near) if near and is_table(path) else (None, None, None)
+        features = file.read(where, [] if optional else wanted, wanted, box)
+        is_elsewhere = bool(near and extent and not shapely.box(*extent).intersects(shapely.box(*near[1])))
+        values = features.columns.get(column or "")
+        return cls(file.name, features.wkb, features.fids, features.crs, values, is_elsewhere)
 
     def __post_init__(self) -> None:
         self.bounds = np.empty((len(self.wkb), 4))
@@ -60,7 +72,7 @@ class Layer:
             raise DataError(f"{self.name} is in {self.crs}, and none of it can be brought into {grid.crs}")
 
     def check_meets(self, ground: shapely.Geometry, name: str) -> None:
-        if self.extent and not shapely.box(*self.extent).intersects(ground):
+        if self.is_elsewhere or (self.extent and not shapely.box(*self.extent).intersects(ground)):
             raise DataError(f"{self.name} doesn't overlap {name}. Check that each has the right CRS.")
 
     def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
@@ -93,6 +105,15 @@ def scored_ground(grid: Grid, options: Options, whole: shapely.Geometry | None =
         if not shapely.area(ground):
             raise DataError(f"{redact(str(path))} leaves no ground to score. Check its place and its CRS.")
     return ground
+
+
+def scored_bounds(options: Options) -> Near | None:
+    if options.grid:
+        grid = open_raster(options.grid).grid
+        return grid.crs, grid.bounds
+    if options.area and len(area := read_vectors(options.area, None, options.area_layer)):
+        return area.crs, tuple(shapely.total_bounds(area.polygons))
+    return None
 
 
 def local_crs(*layers: Layer) -> CRS | None:

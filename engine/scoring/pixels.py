@@ -93,12 +93,16 @@ def _open(
     if is_vector_file(prediction):
         options.refuse("truth_layer", "truth_where", reason="is for a vector file")
         raster = RasterLabels(truth)
-        layer = Layer.read(prediction, options.prediction_layer, options.prediction_where, options.class_field)
+        near = raster.grid.crs, raster.grid.bounds
+        layer = Layer.read(
+            prediction, options.prediction_layer, options.prediction_where, options.class_field, near=near
+        )
         return raster, VectorLabels(layer, raster), raster.grid
     options.refuse("prediction_layer", "prediction_where", reason="is for a vector file")
     raster = RasterLabels(prediction)
     if is_vector_file(truth):
-        layer = Layer.read(truth, options.truth_layer, options.truth_where, options.class_field)
+        near = raster.grid.crs, raster.grid.bounds
+        layer = Layer.read(truth, options.truth_layer, options.truth_where, options.class_field, near=near)
         return VectorLabels(layer, raster), raster, raster.grid
     options.refuse("truth_layer", "truth_where", "class_field", reason="is for a vector file")
     return RasterLabels(truth, raster.grid), raster, raster.grid

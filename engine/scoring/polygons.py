@@ -1,34 +1,38 @@
 """Two vector files in, polygon scores and a layer of the differences out."""
 
 import logging
+import os
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import shapely
 from affine import Affine
 
-from imagery import DataError, Grid, VectorWriter, open_raster
+from engine.machine import cores
+from imagery import DataError, Grid, VectorWriter, is_table, open_raster
+from imagery.postgis import is_same_table, scene_name
 from polygonizers import PolygonTally, compare_layers
 from polygonizers.metrics import MIN_AREA
 
-from .layers import Layer, from_pixels, local_crs, scored_ground
-from .options import Options
+from .layers import Layer, Near, from_pixels, local_crs, scored_bounds, scored_ground
+from .options import FilePath, Options
 
 log = logging.getLogger(__name__)
 
 PIXEL_SIZE = 0.25
 """Without a grid, the metres that stand for a pixel in the smallest scored area and in the pieces of an outline."""
+MOST_THREADS = 8  # Each holds a block of polygons.
 CHANGE_FIELDS = {"status": str, "iou": float, "truth_fid": int, "pred_fid": int}
 
 
 def score_layers(truth_path: str, prediction_path: str, options: Options) -> dict[str, Any]:
     options.refuse("class_field", "ignore", reason="is for rasters. To score one class of polygons, use --truth-where.")
     if options.changes:
-        _refuse_overwriting(Path(options.changes), truth_path, prediction_path, options.area)
-    truth = Layer.read(truth_path, options.truth_layer, options.truth_where, None)
-    predicted = _read_prediction(prediction_path, options)
+        _refuse_overwriting(options.changes, truth_path, prediction_path, options.area)
+    near = scored_bounds(options) if is_table(truth_path) or is_table(prediction_path) else None
+    truth = Layer.read(truth_path, options.truth_layer, options.truth_where, None, near=near)
+    predicted = _read_prediction(prediction_path, options, near)
     grid, unit, pixel = _frame(truth, predicted, options)
     ground = scored_ground(grid, options, shapely.box(0, 0, grid.width, grid.height) if options.grid else None)
     truth.move_to(grid)
@@ -39,8 +43,9 @@ def score_layers(truth_path: str, prediction_path: str, options: Options) -> dic
     tally = PolygonTally()
     crs = truth.crs or predicted.crs or grid.crs
     true_fids, predicted_fids = np.append(truth.fids, -1), np.append(predicted.fids, -1)
-    with VectorWriter(options.changes, crs, CHANGE_FIELDS) if options.changes else nullcontext() as writer:
-        for block in compare_layers(truth.wkb, predicted.wkb, ground, predicted.values):
+    scene = " ".join(scene_name(path) for path in (prediction_path, options.grid, options.area) if path)
+    with VectorWriter(options.changes, crs, CHANGE_FIELDS, scene=scene) if options.changes else nullcontext() as writer:
+        for block in compare_layers(truth.wkb, predicted.wkb, ground, predicted.values, min(cores(), MOST_THREADS)):
             tally += block.tally
             if writer:
                 columns = block.status, block.iou, true_fids[block.true_index], predicted_fids[block.predicted_index]
@@ -52,11 +57,9 @@ def score_layers(truth_path: str, prediction_path: str, options: Options) -> dic
     return {**scores, "polis": polis, "overlap": tally.overlap * pixel**2, "unit": unit}
 
 
-def _read_prediction(path: str, options: Options) -> Layer:
+def _read_prediction(path: str, options: Options, near: Near | None) -> Layer:
     field = options.score_field or "score"
-    layer = Layer.read(
-        path, options.prediction_layer, options.prediction_where, field, optional=not options.score_field
-    )
+    layer = Layer.read(path, options.prediction_layer, options.prediction_where, field, not options.score_field, near)
     if layer.values is None:
         return layer
     try:
@@ -78,10 +81,11 @@ def _frame(truth: Layer, predicted: Layer, options: Options) -> tuple[Grid, str,
     return Grid(0, 0, crs, Affine.scale(pixel, -pixel)), "m" if crs else "units", pixel
 
 
-def _refuse_overwriting(output: Path, *inputs: Any) -> None:
-    for path in inputs:
-        if path and output.exists() and Path(path).exists() and output.samefile(path):
-            raise ValueError(f"--changes would overwrite the input {path}")
+def _refuse_overwriting(output: FilePath, *inputs: Any) -> None:
+    for path in filter(None, inputs):
+        are_files = os.path.exists(output) and os.path.exists(path)
+        if os.path.samefile(output, path) if are_files else is_same_table(output, path):
+            raise DataError(f"--changes would overwrite the input {path}")
 
 
 def _explain_nothing(tally: PolygonTally, truth: Layer, predicted: Layer, smallest: str) -> None:

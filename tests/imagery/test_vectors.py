@@ -148,3 +148,20 @@ def test_a_truncated_or_missing_file_is_named(write_vectors, name):
     path.unlink()
     with pytest.raises(FileNotFoundError, match=name):
         read_vectors(path)
+
+
+@pytest.mark.parametrize("suffix", ["geojson", "geojsonl"])
+@pytest.mark.parametrize(("wrong", "shown"), [({"type": "Featur"}, '"Featur"'), ({}, "null")])
+def test_a_feature_of_a_misspelt_type_is_not_dropped_in_silence(tmp_path, suffix, wrong, shown):
+    feature = {"properties": {"geometry": "box"}, "geometry": shapely.box(0, 0, 1, 1).__geo_interface__}
+
+    def save(*kinds):
+        features = [feature | kind for kind in kinds]
+        texts = features if suffix == "geojsonl" else [{"type": "FeatureCollection", "features": features}]
+        (path := tmp_path / f"a.{suffix}").write_text("\n".join(map(json.dumps, texts)))
+        return path
+
+    right = {"type": "Feature"}
+    assert len(read_vectors(save(right, right))) == 2
+    with pytest.raises(DataError, match=f'feature 2 has the "type" {shown} .* 1 more'):
+        read_vectors(save(right, wrong, right, wrong))

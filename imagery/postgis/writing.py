@@ -1,0 +1,180 @@
+"""Bringing a table up to date with a GeoPackage of polygons, scene by scene.
+
+Each row of ours names its scene, and holds a checksum of what we wrote. Only rows that still match it are ever deleted.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyogrio
+import shapely
+from rasterio.crs import CRS
+
+from ..errors import DataError
+from ..ground import LONGITUDE_LATITUDE, reproject
+from ..vector_file import VectorFile
+from .address import Address
+from .database import Connection, Relation, crs_of, describe, identifier_of, psycopg, sql, transaction
+
+log = logging.getLogger(__name__)
+
+SQL_TYPES = {"f": "double precision", "i": "bigint", "u": "bigint", "b": "boolean"}
+OWN_COLUMNS = {"mansard_scene": "text", "mansard_checksum": "uuid"}
+ROWS_HELD = 20_000
+
+# A row is left as it is if the new polygons have its checksum too, so it keeps its id and whatever was added to it.
+_DELETE_OLD = """
+    DELETE FROM {table} AS old
+    WHERE mansard_scene = ANY({scenes}) AND mansard_checksum = {checksum} AND NOT EXISTS (
+        SELECT FROM pg_temp.mansard_new AS new WHERE (new.mansard_scene, new.mansard_checksum)
+                                                   = (old.mansard_scene, old.mansard_checksum))"""
+_INSERT_NEW = """
+    INSERT INTO {table} ({columns}, mansard_scene, mansard_checksum)
+    SELECT {columns}, mansard_scene, mansard_checksum FROM pg_temp.mansard_new AS new WHERE NOT EXISTS (
+        SELECT FROM {table} AS old WHERE old.mansard_scene = ANY({scenes})
+        AND (new.mansard_scene, new.mansard_checksum) = (old.mansard_scene, old.mansard_checksum))
+    ORDER BY mansard_order"""
+_COUNT_EDITED = "SELECT count(*) FROM {table} WHERE mansard_scene = ANY({scenes}) AND mansard_checksum <> {checksum}"
+
+
+@dataclass(frozen=True)
+class TableWriter:
+    connection: Connection
+    address: Address
+
+    def check(self, fields: Mapping[str, type]) -> None:
+        """Rehearse a write, so that a missing right or column is found before hours of work."""
+        with transaction(self.connection, self.address, read_only=False):
+            relation = self._lock_or_create({name: np.dtype(kind) for name, kind in fields.items()}, None)
+            self._stage(relation, list(fields))
+            self._merge(relation, list(fields), [])
+            raise psycopg.Rollback
+
+    def replace(self, geopackage: str | os.PathLike[str], scenes: Mapping[str, shapely.Geometry | None]) -> None:
+        """Make the file's polygons the rows of these scenes, in one transaction.
+
+        Of several scenes, each has its ground in the file's CRS, and gets the polygons whose middle is nearest to it.
+        """
+        file = VectorFile(geopackage, None)
+        crs, fields = file.info["crs"], list(file.info["fields"])
+        with transaction(self.connection, self.address, read_only=False):
+            relation = self._lock_or_create(dict(zip(fields, map(np.dtype, file.info["dtypes"]), strict=True)), crs)
+            srid, target = self._srid_for(relation, crs)
+            self._stage(relation, fields)
+            columns = _listed([relation.geometry.name, *fields, "mansard_scene"])
+            with self.connection.cursor().copy(
+                sql.SQL("COPY pg_temp.mansard_new ({}) FROM STDIN").format(columns)
+            ) as copy:
+                for polygons, values in _batches(file):
+                    shapes = self._as_stored(reproject(polygons, crs, target), relation, srid)
+                    for row in zip(shapes, *values, _scene_of_each(polygons, scenes), strict=True):
+                        copy.write_row(row)
+            if edited := self._merge(relation, fields, list(scenes)):
+                log.warning("%s: someone has edited %d of its rows, so they are kept.", self.address.name, edited)
+
+    def _lock_or_create(self, fields: Mapping[str, np.dtype], crs: CRS | None) -> Relation:
+        # Writers take turns, also to create the table. Readers and people who edit are not held up.
+        self.connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [f"mansard {self.address.table}"])
+        types = {name: SQL_TYPES.get(dtype.kind, "text") for name, dtype in fields.items()} | OWN_COLUMNS
+        definitions = {name: sql.SQL("{} {}").format(sql.Identifier(name), sql.SQL(types[name])) for name in types}
+        table = identifier_of(self.address)
+        if relation := describe(self.connection, self.address):
+            if missing := [definitions[name] for name in types if name not in relation.columns]:
+                advice = sql.SQL("ALTER TABLE {} ADD {};").format(table, sql.SQL(", ADD ").join(missing))
+                raise DataError(
+                    f"{self.address.name} exists, and lacks columns that are to be written. Name a new table, or "
+                    f"add them, which keeps its rows safe: {advice.as_string(self.connection)}"
+                )
+            return relation
+        create = """CREATE TABLE {table} ({key} bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY,
+                                          {shape} geometry(Polygon, {srid}), {columns});
+                    CREATE INDEX ON {table} USING gist ({shape}); CREATE INDEX ON {table} (mansard_scene)"""
+        key, shape = sql.Identifier("fid"), sql.Identifier(self.address.geometry or "geom")
+        columns, srid = sql.SQL(", ").join(definitions.values()), self._choose_srid(crs)
+        self.connection.execute(sql.SQL(create).format(table=table, key=key, shape=shape, srid=srid, columns=columns))
+        return self._lock_or_create(fields, crs)
+
+    def _choose_srid(self, crs: CRS | None) -> int:
+        """The database's number for a CRS. Adding one is its owner's business, so the last resort is EPSG:4326."""
+        if crs is None or not (crs.is_projected or crs.is_geographic):
+            return 0
+        authority, code = crs.to_authority() or (None, None)
+        candidates = self.connection.execute(
+            """SELECT srid FROM spatial_ref_sys WHERE (upper(auth_name), auth_srid::text) = (%s, %s)
+               OR coalesce(upper(auth_name), '') NOT IN ('EPSG', 'ESRI') ORDER BY srid""",
+            [authority, code],
+        )
+        for [srid] in candidates.fetchall():
+            with suppress(DataError):
+                if crs_of(self.connection, self.address, srid) == crs:
+                    return srid
+        log.info("%s: spatial_ref_sys lacks the input's CRS, so longitude and latitude are used.", self.address.name)
+        return LONGITUDE_LATITUDE.to_epsg()
+
+    def _srid_for(self, relation: Relation, crs: CRS | None) -> tuple[int, CRS | None]:
+        """The table's SRID and CRS. A column that declares none follows its rows."""
+        srid = relation.geometry.srid
+        if not srid:
+            query = sql.SQL("SELECT ST_SRID({0}) FROM {1} WHERE {0} IS NOT NULL LIMIT 1")
+            query = query.format(sql.Identifier(relation.geometry.name), relation.identifier)
+            [srid] = self.connection.execute(query).fetchone() or [self._choose_srid(crs)]
+        if bool(srid) != bool(crs and (crs.is_projected or crs.is_geographic)):
+            sides = "is on the map, and these polygons aren't" if srid else "has no CRS, and these polygons have one"
+            raise DataError(f"{self.address.name} {sides}. Name another table.")
+        return srid, crs_of(self.connection, self.address, srid)
+
+    def _stage(self, relation: Relation, fields: list[str]) -> None:
+        """A place for the new rows, with the table's own types, so that checksums are of what will be stored."""
+        query = """CREATE TEMPORARY TABLE mansard_new ON COMMIT DROP AS SELECT {}, mansard_scene FROM {} LIMIT 0;
+                   ALTER TABLE pg_temp.mansard_new ADD mansard_order bigserial, ADD mansard_checksum uuid"""
+        self.connection.execute(sql.SQL(query).format(_listed([relation.geometry.name, *fields]), relation.identifier))
+
+    def _merge(self, relation: Relation, fields: list[str], scenes: list[str]) -> int:
+        """Return how many rows of these scenes someone has edited."""
+        columns = _listed([relation.geometry.name, *fields])
+        parts = {"table": relation.identifier, "columns": columns, "scenes": sql.SQL("{}::text[]").format(scenes)}
+        parts["checksum"] = sql.SQL("md5(ROW({})::text)::uuid").format(columns)
+        prepare = (
+            "UPDATE pg_temp.mansard_new SET mansard_checksum = {checksum}; ANALYZE pg_temp.mansard_new (mansard_scene)"
+        )
+        for statement in prepare, _DELETE_OLD, _INSERT_NEW:
+            self.connection.execute(sql.SQL(statement).format(**parts))
+        [[edited]] = self.connection.execute(sql.SQL(_COUNT_EDITED).format(**parts))
+        return edited
+
+    def _as_stored(self, polygons: np.ndarray, relation: Relation, srid: int) -> np.ndarray:
+        if not np.isfinite(shapely.get_coordinates(polygons)).all():
+            raise DataError(f"{self.address.name} has the SRID {srid}, in which these polygons have no place")
+        shape = str(relation.geometry.shape)
+        if shape.startswith("MultiPolygon"):
+            polygons = shapely.multipolygons(polygons[:, None])
+        if shape.endswith("Z"):
+            polygons = shapely.force_3d(polygons)
+        return shapely.to_wkb(shapely.set_srid(polygons, srid), hex=True, include_srid=True)
+
+
+def _listed(names: list[str]) -> sql.Composed:
+    return sql.SQL(", ").join(map(sql.Identifier, names))
+
+
+def _batches(file: VectorFile) -> Iterator[tuple[np.ndarray, list[list[object]]]]:
+    last = -1
+    while True:
+        _, fids, wkb, columns = pyogrio.raw.read(
+            file.path, where=f"fid > {last}", max_features=ROWS_HELD, return_fids=True
+        )
+        if not len(fids):
+            return
+        yield shapely.from_wkb(wkb), [np.where(column == column, column, None).tolist() for column in columns]
+        last = fids[-1]
+
+
+def _scene_of_each(polygons: np.ndarray, scenes: Mapping[str, shapely.Geometry | None]) -> list[str]:
+    if len(scenes) == 1:
+        return list(scenes) * len(polygons)
+    nearest = shapely.STRtree(list(scenes.values())).nearest(shapely.centroid(polygons))
+    return np.array(list(scenes), object)[nearest].tolist()

@@ -1,0 +1,124 @@
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+import shapely
+import torch
+from rasterio.windows import Window
+
+from callbacks import FrameFieldPolygonizerCallback
+from engine import Task, Trainer, evaluate, polygonize, predict
+from imagery import open_raster, read_vectors
+
+
+@pytest.fixture
+def labels(db, town):
+    houses = read_vectors(town.buildings, "EPSG:4326")
+    return db.load("houses", houses.polygons, 4326)
+
+
+def assert_no_password(folder, printed):
+    assert "hunter" not in printed
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if path.name != "cfg.yaml":
+            is_zip = zipfile.is_zipfile(path)
+            parts = map((archive := zipfile.ZipFile(path)).read, archive.namelist()) if is_zip else [path.read_bytes()]
+            assert not any(b"hunter" in part or b"w#rd" in part for part in parts), path
+
+
+def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, town, config, train, folder, capfd):
+    config["train_dataset"]["labels"] = config["val_dataset"]["labels"] = labels
+    assert train("trainer.max_epochs=1") == 0
+    assert train("--resume") == 0
+    assert "table=houses" in Path("run/config.yaml").read_text()
+
+    # Sheets that adjoin, whose names come again in another year.
+    with rasterio.open(town.val) as scene:
+        for year, name, left in ("2023", "a", 0), ("2023", "b", 96), ("2024", "a", 0):
+            window = Window(left, 0, 96, 64)
+            profile = scene.profile | {"width": 96, "transform": scene.window_transform(window)}
+            Path(year).mkdir(exist_ok=True)
+            with rasterio.open(f"{year}/{name}.tif", "w", **profile) as sheet:
+                sheet.write(scene.read(window=window))
+    srid = open_raster(town.val).crs.to_epsg()
+    left, bottom, _, top = open_raster(town.val).grid.bounds
+    # So low a threshold makes each patch of the area a polygon, however little the model has learnt.
+    patches = [shapely.box(left + x, bottom + 2, left + x + 10, top - 2) for x in (3, 36)]
+    options = ["--runtime", "torch", "--method", "simple", "--threshold", "0.01"]
+    options += ["--area", db.load("area", patches, srid), "--table", db("found")]
+
+    def run(*arguments):
+        assert predict.main(["run/checkpoints/last.ckpt", *arguments, *options]) == 0
+        return [str(Path(path).relative_to(folder)) for [path] in db.sql("SELECT mansard_scene FROM found ORDER BY 1")]
+
+    assert run("2023", "-o", "map") == ["2023/a.tif", "2023/b.tif"]
+    assert list(db.shapes("found")) == list(read_vectors("map/mosaic.gpkg").polygons)
+    db.sql("DROP TABLE found")
+    assert run("2023", "-o", "map") == ["2023/a.tif", "2023/b.tif"]
+    assert run("2023/a.tif", "-o", "other") == ["2023/a.tif", "2023/b.tif"]
+    assert run("2024", "-o", "map") == ["2023/a.tif", "2023/b.tif", "2024/a.tif"]
+    assert predict.main(["run/checkpoints/last.ckpt", "2024", "-o", "map", *options[:-1], db("area")]) == 2
+
+    db.sql("UPDATE houses SET geom = ST_Translate(geom, 1e-6, 0)")
+    assert train("--resume", "trainer.max_epochs=3") == 2
+    printed = "".join(capfd.readouterr())
+    assert "Skipped" in printed and "also an input" in printed
+    assert_no_password(folder, printed)
+
+
+def test_polygonize_and_evaluate(db, labels, town, folder, capfd):
+    grid, houses = open_raster(town.val).grid, read_vectors(town.buildings).polygons
+    mask = rasterio.features.rasterize(houses, (grid.height, grid.width), transform=grid.transform, dtype="uint8")
+    with rasterio.open("mask.tif", "w", "GTiff", grid.width, grid.height, 1, grid.crs, grid.transform, "uint8") as file:
+        file.write(mask, 1)
+    for output in "found.gpkg", db("found"), db("found"):
+        assert polygonize.main(["mask.tif", "-o", output, "--method", "simple"]) == 0
+    assert list(db.shapes("found")) == list(read_vectors("found.gpkg").polygons) != []
+    printed = "".join(capfd.readouterr())
+
+    def scores(*arguments):
+        assert evaluate.main([*map(str, arguments), "--json"]) == 0
+        return {k: v for k, v in json.loads(capfd.readouterr().out).items() if isinstance(v, int | float)}
+
+    area = db.load("area", [grid.footprint()], grid.crs.to_epsg())
+    for ground in ["--grid", town.val], ["--area", area]:
+        expected = scores(town.buildings, "found.gpkg", *ground, "--changes", "changes.gpkg")
+        assert scores(labels, db("found"), *ground, "--changes", db("changes")) == pytest.approx(expected, abs=1e-4)
+        assert len(read_vectors("changes.gpkg")) == len(db.shapes("changes")) > 0
+        db.sql("DROP TABLE changes")
+    assert scores(labels, "mask.tif") == pytest.approx(scores(town.buildings, "mask.tif"))
+
+    assert evaluate.main([labels, db("found"), "--changes", db("public.found")]) == 2
+    db.sql("UPDATE houses SET geom = ST_Translate(geom, 0.1, 0)")
+    assert evaluate.main([labels, "mask.tif"]) == 2
+    printed += "".join(capfd.readouterr())
+    assert "would overwrite the input" in printed and "doesn't overlap mask.tif" in printed
+    assert_no_password(folder, printed)
+
+
+def test_a_handler_under_the_trainer(db, town, folder):
+    class Given(Task):
+        def predict(self, model, batch):
+            return {"seg": batch["image"]}
+
+    maps = np.zeros((1, 64, 192), np.float32)
+    maps[:, 10:30, 20:60] = 1
+    shutil.copy(town.val, "copy.tif")
+    samples = [{"image": maps, "path": str(path)} for path in (town.val, "copy.tif")]
+    handler = FrameFieldPolygonizerCallback(method="simple", table=db("found"))
+    for _ in range(2):
+        task = Given(torch.nn.Linear(1, 1))
+        Trainer([handler], output_dir="run", accelerator="cpu").predict(task, torch.utils.data.DataLoader(samples, 2))
+        assert shapely.area(db.shapes("found")) == pytest.approx(
+            [800 * open_raster(town.val).transform.a ** 2] * 2, 0.02
+        )
+
+
+def test_an_address_is_not_taken_for_a_folder(folder, capsys):
+    with pytest.raises(SystemExit):
+        predict.main(["a.ckpt", "a.tif", "-o", "postgresql://me:hunter@db.invalid/gis?table=t"])
+    assert "after --table" in (printed := capsys.readouterr().err) and "hunter" not in printed
