@@ -11,6 +11,8 @@ from rasterio import warp
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
+Zoom = tuple[float, float]
+UNZOOMED = 1.0, 1.0
 Bounds = tuple[float, float, float, float]
 
 LONGITUDE_LATITUDE = CRS.from_epsg(4326)
@@ -68,6 +70,12 @@ class Grid:
             return self
         across, down = self.pixel_sides
         return self.resized(max(1, round(self.width * across / metres)), max(1, round(self.height * down / metres)))
+
+    def zoomed(self, zoom: Zoom) -> "Grid":
+        """The same ground with that many times the rows and the columns."""
+        if zoom == UNZOOMED:
+            return self
+        return self.resized(max(1, round(self.width * zoom[1])), max(1, round(self.height * zoom[0])))
 
     def resized(self, width: int, height: int) -> "Grid":
         stretch = Affine.scale(self.width / width, self.height / height)

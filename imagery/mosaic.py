@@ -9,7 +9,7 @@ import shapely
 from affine import Affine
 
 from .errors import DataError
-from .ground import Grid, apply_affine, compose
+from .ground import UNZOOMED, Grid, Zoom, apply_affine, compose
 from .raster_file import Window
 from .rasters import Raster
 from .resampling import read_smoothly
@@ -26,11 +26,11 @@ class Mosaic:
     A sheet that can't be read becomes nodata, and `failures` says why, so that it doesn't cost the others their result.
     """
 
-    def __init__(self, sheets: Sequence[Raster], pixel_size: float | None = None) -> None:
+    def __init__(self, sheets: Sequence[Raster], pixel_size: float | None = None, zoom: Zoom = UNZOOMED) -> None:
         self.sheets = [sheet.native for sheet in sheets]
         self.failures: dict[int, str] = {}
         lattice = _common_grid([sheet.grid for sheet in self.sheets])
-        self.grid = lattice if pixel_size is None else lattice.at_pixel_size(pixel_size)
+        self.grid = (lattice if pixel_size is None else lattice.at_pixel_size(pixel_size)).zoomed(zoom)
         self.is_resampled = self.grid is not lattice
         # Sheets are joined before they are resampled, or their edges would show. A lone one is read as in training.
         self._lattice = lattice if len(sheets) > 1 else self.grid

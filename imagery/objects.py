@@ -51,15 +51,18 @@ class Objects:
         kept = ~shapely.is_empty(polygons)
         return Objects.of(polygons[kept], self.labels[kept], self.scores[kept])
 
-    def warped(self, matrix: np.ndarray, height: int, width: int) -> "Objects":
-        """In an image of that size, after a 3×3 warp that counts from the first pixel's centre, as kornia's do."""
+    def moved(self, matrix: np.ndarray) -> "Objects":
+        """After a 3×3 warp that counts from the first pixel's centre, as kornia's do."""
 
         def move(points: np.ndarray) -> np.ndarray:
             moved = (points - 0.5) @ matrix[:, :2].T + matrix[:, 2]
             return moved[:, :2] / moved[:, 2:] + 0.5
 
-        moved = Objects.of(shapely.transform(self.polygons, move), self.labels, self.scores)
-        return moved.cut_to(shapely.box(0, 0, width, height))
+        return Objects.of(shapely.transform(self.polygons, move), self.labels, self.scores)
+
+    def warped(self, matrix: np.ndarray, height: int, width: int) -> "Objects":
+        """What is left in an image of that size after that warp."""
+        return self.moved(matrix).cut_to(shapely.box(0, 0, width, height))
 
     def masks(self, height: int, width: int, shift: float = 0.0) -> np.ndarray:
         """K×H×W bytes: the pixels whose centres each object covers, once it is moved by `shift` along both axes."""

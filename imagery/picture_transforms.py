@@ -1,6 +1,6 @@
 """A torchvision transform inside a dataset whose samples must hold raw values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .augmentation.scaling import Scaling
 from .preprocessing import Preprocessing
 
 
@@ -21,10 +22,7 @@ class PictureTransform:
 
     def __init__(self, transform: Callable[[Any], Any]) -> None:
         self.transform = transform
-        steps = [step for step in _steps(transform) if type(step).__name__ == "Normalize"]
-        if len(steps) > 1:
-            raise ValueError("`transform` has more than one Normalize")
-        self.normalize = steps[0] if steps else None
+        self.scaling = Scaling.of([transform])
 
     def __call__(self, image: np.ndarray, preprocessing: Preprocessing) -> Tensor:
         if not _is_8_bit_picture(preprocessing):
@@ -41,27 +39,16 @@ class PictureTransform:
             count, height, width = self(example, preprocessing).shape
         if count != len(example):
             raise ValueError(f"`transform` makes {count} bands of {len(example)}. Choose bands with `bands` instead.")
-        preprocessing = replace(preprocessing, size=(height, width))
-        if self.normalize is None:
-            return preprocessing
-        unit = 255.0 if _is_8_bit_picture(preprocessing) else 1.0
-        mean, std = (np.full(count, unit) * np.asarray(v) for v in (self.normalize.mean, self.normalize.std))
-        return replace(preprocessing, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+        unit = 255 if _is_8_bit_picture(preprocessing) else 1
+        return self.scaling.absorbed_by(replace(preprocessing, size=(height, width)), unit)
 
     def _denormalized(self, image: Tensor) -> Tensor:
         image = image.as_subclass(Tensor).float()
-        if self.normalize is None:
+        if not self.scaling:
             return image
-        mean, std = (torch.as_tensor(v).float().view(-1, 1, 1) for v in (self.normalize.mean, self.normalize.std))
+        mean, std = (torch.from_numpy(v).float().view(-1, 1, 1) for v in self.scaling.mean_and_std(len(image)))
         return image * std + mean
 
 
 def _is_8_bit_picture(preprocessing: Preprocessing) -> bool:
     return set(preprocessing.high) == {255} and preprocessing.dtype == "uint8" and len(preprocessing.high) in (1, 3)
-
-
-def _steps(transform: Any) -> Iterator[Any]:
-    children = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
-    yield transform
-    for child in children:
-        yield from _steps(child)

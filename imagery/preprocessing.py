@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .bands import RGB, find_band, name_key, names_of
+from .bands import RGB, choose_bands, find_band, name_key, names_of
 from .errors import DataError
+from .ground import UNZOOMED, Zoom
 from .raster_file import spread_windows
 from .rasters import Raster, open_raster
 from .scenes import Scene
@@ -49,6 +50,10 @@ class Preprocessing:
     cloud_mask: bool = True
     # The height and width that a classifier's pictures are brought to.
     size: tuple[int, int] | None = None
+    # The model's bands by their numbers from 1, where nothing else is known of the training files.
+    band_numbers: tuple[int, ...] | None = None
+    # How much a Resize in training enlarged the rows and the columns, once they were at the pixel size.
+    zoom: Zoom = UNZOOMED
 
     def to_dict(self) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
@@ -112,7 +117,8 @@ class Preprocessing:
         if scene.nodata is None:
             scene = scene.with_nodata(self.nodata)
         raster = self._in_model_units(Raster.of(scene, self._positions_in(scene)))
-        return raster.at_pixel_size(self.pixel_size if resample else None)
+        raster = raster.at_pixel_size(self.pixel_size if resample else None)
+        return raster.on(raster.grid.zoomed(self.zoom)) if resample else raster
 
     def open_unmatched(self, source: SourceLike) -> Raster:
         """A scene with its own bands, and with nodata, clouds and a palette treated as in training."""
@@ -121,6 +127,8 @@ class Preprocessing:
 
     def _positions_in(self, scene: Scene) -> list[int]:
         """Each band is found by name. Where either side has no name for it, its place among the bands decides."""
+        if self.band_numbers:
+            return choose_bands(scene.bands, self.band_numbers, scene.name)
         names = names_of(scene.bands)
         count = scene.image_band_count
         layout = self.file_bands or self.band_names

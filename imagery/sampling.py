@@ -10,6 +10,7 @@ import torch
 from .catalogue import Catalogue
 from .class_rasters import IGNORE
 from .classes import Classes
+from .errors import DataError
 from .raster_file import Window
 from .sites import Site
 
@@ -71,6 +72,22 @@ class RandomTiles:
             pick, keep = uniform(2)
             site = self.catalogue[int(pick * self.catalogue.count)]
             if site and keep * self._largest < site.pixel_ground.area:
+                return RandomWindows([site], self.shape).draw()
+
+
+class WeightedTiles:
+    """A window in a tile that is drawn with odds that follow its weight."""
+
+    def __init__(self, catalogue: Catalogue, weights: np.ndarray, shape: tuple[int, int]) -> None:
+        self.catalogue, self.shape = catalogue, shape
+        is_left = np.array([catalogue.opened.get(number, True) is not None for number in range(catalogue.count)])
+        self._odds = np.cumsum(weights * is_left)
+        if not self._odds[-1]:
+            raise DataError("Every tile that is left to train on has a `sampler_weight` of 0.")
+
+    def draw(self) -> Crop:
+        while True:
+            if site := self.catalogue[int(self._odds.searchsorted(uniform(1)[0] * self._odds[-1], "right"))]:
                 return RandomWindows([site], self.shape).draw()
 
 

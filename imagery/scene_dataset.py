@@ -1,6 +1,7 @@
 """Samples straight from whole scenes and their labels, with no tiling step."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import shapely
@@ -34,6 +35,8 @@ class SceneDataset(SiteDataset):
         pixel_size: metres on the ground. By default the median of the training images.
         nodata, cloud_mask: as for `open_raster`.
         allow_overlap: train on validation and test ground too.
+        augmentation_list: albumentations transforms, which run on each sample.
+        bbox_params: albumentations' limits, such as `min_visibility`, on the objects that the list leaves.
     """
 
     def __init__(
@@ -56,10 +59,11 @@ class SceneDataset(SiteDataset):
         nodata: float | None = None,
         cloud_mask: bool | str = True,
         allow_overlap: bool = False,
+        augmentation_list: Sequence[Any] | None = None,
+        bbox_params: Any = None,
     ) -> None:
-        super().__init__(
-            classes, ignore_index, samples_per_epoch, oversample, selected_bands, pixel_size, nodata, cloud_mask
-        )
+        options = samples_per_epoch, oversample, selected_bands, pixel_size, nodata, cloud_mask
+        super().__init__(classes, ignore_index, *options, augmentation_list, bbox_params)
         require_count("crop_size", crop_size)
         self._crop_size, self.allow_overlap = crop_size, allow_overlap
         self._scenes = LabelledScenes(images, labels, Query(layer, where, class_field), area, ignore)
@@ -91,7 +95,8 @@ class SceneDataset(SiteDataset):
 
     @property
     def has_outlines(self) -> bool:
-        return self._scenes.has_vectors and self.samples_per_epoch is None
+        is_moved = self._augmentation and self._augmentation.warps
+        return self._scenes.has_vectors and self.samples_per_epoch is None and not is_moved
 
     def outlines(self, index: int) -> np.ndarray:
         """The true objects that touch a window of the grid, in its pixels. Only the scene's edge cuts them."""

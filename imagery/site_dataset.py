@@ -7,29 +7,34 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from . import object_batches  # noqa: F401
+from .augmentation.agreement import covers, for_scoring, trained_at
 from .catalogue import Catalogue, attempt_each
 from .class_rasters import IGNORE
 from .classes import Classes, ClassSpec, Numbering, Value, some
 from .errors import DataError
 from .fingerprints import fingerprint
 from .grid_windows import GridWindows
-from .object_samples import OBJECTS, take_objects
+from .ground import UNZOOMED
+from .object_samples import OBJECTS
 from .places import Places, choose_blocks
 from .preprocessing import Preprocessing
 from .raster_file import Window
 from .rasters import Raster, open_raster
-from .sampling import BalancedWindows, RandomTiles, RandomWindows, uniform
+from .samples import Cutout
+from .sampling import BalancedWindows, RandomTiles, RandomWindows, WeightedTiles, uniform
 from .sites import Site
 from .sources import SourceLike
 from .survey import Survey, read_everything
 from .targets import FRAME_FIELD, WEIGHTING
+
+if TYPE_CHECKING:
+    from .augmentation.sample import SampleAugmentation
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +61,8 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         pixel_size: float | None,
         nodata: float | None,
         cloud_mask: bool | str = True,
+        augmentation_list: Sequence[Any] | None = None,
+        bbox_params: Any = None,
     ) -> None:
         require_count("samples_per_epoch", samples_per_epoch)
         if not 0 <= oversample <= 1 or oversample is True:
@@ -72,6 +79,12 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         self._numbering = Numbering(classes, ignore_index)
         self._targets: set[str] = set()
         self._problems: list[str] | None = None
+        self._weights: np.ndarray | None = None
+        self._augmentation: SampleAugmentation | None = None
+        if augmentation_list:
+            from .augmentation import sample  # Albumentations is an extra.
+
+            self._augmentation = sample.SampleAugmentation(augmentation_list, bbox_params)
 
     @abstractmethod
     def _find_sites(self) -> Catalogue:
@@ -91,51 +104,50 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def __len__(self) -> int:
         # A loader asks for this before it starts its workers, which then inherit all that has been worked out.
-        windows, _, _ = self._windows, self.classes, self._balanced
+        windows, *_ = self._windows, self.classes, self._balanced, self._weighted
         return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or self._sites.count
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        if isinstance(self._windows, GridWindows):
-            site, window, counted = self._windows[index]
-            mask = np.full(window[2:], IGNORE, np.uint8)
-            mask[counted] = site.mask(window, self.classes)[counted]
-            arrays = {"image": site.read(window, mask), "index": np.array(index, np.int64)}
+        cutout = self._cutout(index)
+        read = partial(cutout.sample, self.classes, self._targets)
+        if self._augmentation:
+            sample = self._augmentation(read, self._shape, self._preprocessing)
         else:
-            tile = None if self.samples_per_epoch else self._sites[index]
-            site, window, mask, image = self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
-            arrays = {"image": image}
-        # Beside frame-field targets no loss reads the mask, and as int64 it would be a fifth of the sample.
-        classes = mask if self._targets >= FRAME_FIELD else mask.astype(np.int64)
-        arrays |= {"mask": classes, "valid": mask != IGNORE, **self._make_targets(site, window)}
-        sample: dict[str, Any] = {key: torch.from_numpy(array) for key, array in arrays.items()}
-        if OBJECTS in self._targets:
-            sample[OBJECTS] = take_objects(site.labels, window, self.classes, arrays["image"], mask)
-        return sample
+            sample = read(Window(0, 0, *self._shape))
+        return sample | {"index": torch.tensor(index)} if cutout.counted else sample
 
-    def _draw(self, windows: RandomWindows | RandomTiles) -> tuple[Site, Window, np.ndarray, np.ndarray]:
+    def _cutout(self, index: int) -> Cutout:
+        if self._weighted:
+            return self._draw(self._weighted)
+        if isinstance(self._windows, GridWindows):
+            return Cutout(*self._windows[index])
+        tile = None if self.samples_per_epoch else self._sites[index]
+        return self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
+
+    def _draw(self, windows: RandomWindows | RandomTiles | WeightedTiles) -> Cutout:
         """A crop with enough labelled ground. Each miss lowers the bar, so that sparse labels are used too."""
-        tries = MOST_DRAWS if self.samples_per_epoch else 1
-        for misses in range(tries):
+        for misses in range(MOST_DRAWS):
             source = self._balanced if self._balanced and uniform(1)[0] < self.oversample else windows
             site, window, room = source.draw()
+            if not self.samples_per_epoch:  # A row of an index is a sample, whatever it holds.
+                break
             mask, enough = site.mask(window, self.classes), room / 4 / 2**misses
-            if np.count_nonzero(mask != IGNORE) > enough or misses == tries - 1:
+            if np.count_nonzero(mask != IGNORE) > enough:
                 image = site.read(window, mask)
                 if np.count_nonzero(mask != IGNORE) > enough:
-                    break
-        return site, window, mask, image
-
-    def _make_targets(self, site: Site, window: Window) -> dict[str, np.ndarray]:
-        made: dict[str, np.ndarray] = {}
-        for keys, make in ((FRAME_FIELD, site.labels.frame_field), (WEIGHTING, site.labels.weighting)):
-            if keys & self._targets:
-                made |= make(window, self.classes, partial(site.mask, classes=self.classes))
-        return {key: array for key, array in made.items() if key in self._targets}
+                    return Cutout(site, window, pixels=(image, mask))
+        return Cutout(site, window)
 
     @property
     def crop_size(self) -> int:
-        return max(self._shape)
+        return max(self._augmentation.geometry(self._shape).size if self._augmentation else self._shape)
+
+    @property
+    def zooms(self) -> np.ndarray:
+        """N×2: how much some samples' rows and columns are enlarged, beyond being brought to the pixel size."""
+        listed = self._augmentation.geometry(self._shape).zooms if self._augmentation else np.ones((1, 2))
+        return listed * self._preprocessing.zoom
 
     @property
     def classes(self) -> Classes:
@@ -168,23 +180,42 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         if OBJECTS in wanted:  # They may need a class more.
             self.__dict__.pop("_classes", None)
             self._use(self._found)
-        self._make_targets(self._sites.sites[0], Window(0, 0, 8, 8))  # Compile now, and not in every worker.
+        corner = Window(0, 0, 8, 8)  # Compile now, and not in every worker.
+        Cutout(self._sites.sites[0], corner).sample(self.classes, self._targets - {OBJECTS}, corner)
 
     def measure(self) -> Preprocessing:
         """Describe this training data's imagery, and refuse labels that nothing can be learnt from."""
         Survey(self._sites, WINDOWS_FOR_SHARES).vet(self.classes)
-        return self._preprocessing
+        return self.absorb(self._preprocessing)
+
+    def absorb(self, preprocessing: Preprocessing) -> Preprocessing:
+        """That preprocessing, made to normalise and to resize as `augmentation_list` does."""
+        if not self._augmentation:
+            return preprocessing
+        self._read_as(replace(preprocessing, zoom=UNZOOMED))
+        self._augmentation.check(self._shape, preprocessing)
+        zoom = trained_at(self.zooms, preprocessing.zoom)
+        return self._augmentation.scaling.absorbed_by(replace(preprocessing, zoom=zoom))
 
     def match(self, preprocessing: Preprocessing, train_dataset: object = None) -> None:
         """Read the model's bands at its pixel size, and number the classes as the training set does."""
-        if train_dataset in (None, self) and self.__dict__.get("_preprocessing") == preprocessing:
-            return
-        self._preprocessing = preprocessing
-        if isinstance(train_dataset, SiteDataset) and train_dataset is not self:
-            self._numbering = replace(self._numbering, training=train_dataset._classes)
+        train = train_dataset if isinstance(train_dataset, SiteDataset) and train_dataset is not self else None
+        if train is not None:
+            self._numbering = replace(self._numbering, training=train._classes)
             self.__dict__.pop("_classes", None)
-            self._found = self._found.whole()  # Scores count every pixel once.
-        self._use(self._found)
+            self._use(self._found.whole())  # Scores count every pixel once.
+        if self._augmentation:
+            self._read_as(replace(preprocessing, zoom=UNZOOMED))
+            if train is not None:
+                self._augmentation = for_scoring(self._augmentation, self._shape, preprocessing, train.zooms)
+            if covers(self.zooms, preprocessing.zoom) or not covers(self.zooms, UNZOOMED):
+                return  # The list itself resizes.
+        self._read_as(preprocessing)
+
+    def _read_as(self, preprocessing: Preprocessing) -> None:
+        before, self._preprocessing = self.__dict__.get("_preprocessing"), preprocessing
+        if before is None or replace(before, mean=preprocessing.mean, std=preprocessing.std) != preprocessing:
+            self._use(self._found)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """A training and a validation set that share no ground. The second gets about `fraction` of it, as a grid."""
@@ -195,7 +226,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         blocks, train, val = choose_blocks(self._found.sites, fraction, seed), self._copy(), self._copy()
         train._use(self._found.then(blocks.hide))
         val._use(self._found.then(blocks.keep))
-        val.samples_per_epoch, val.oversample = None, 0
+        val.samples_per_epoch, val.oversample, val._augmentation, val._weights = None, 0, None, None
         if not train._found.sites:
             raise DataError(f"{self._found.sites[0].image.name} has too little labelled ground to split.")
         return train, val
@@ -218,7 +249,8 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         grounds = [site and (site.image.positions, site.part and site.summary()) for site in sites]
         classes = self.class_names, sorted(self.classes.indices.items(), key=repr)
         options = self.pixel_size, self._open_options["nodata"], self._found.sites[0].labels.settings
-        return fingerprint(self._files, (grounds, classes, options))
+        weights = () if self._weights is None else (self._weights.tolist(),)
+        return fingerprint(self._files, (grounds, classes, options, *weights))
 
     @cached_property
     def _found(self) -> Catalogue:
@@ -241,9 +273,10 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         matched = found.then(partial(_matched, self._preprocessing, bool(self.selected_bands)))
         if resampled := [site.image for site in matched.sites if site.image.grid != site.image.native.grid]:
             names = some([image.name for image in resampled], 3)
-            log.info("Resampled to %.3g m a pixel: %s", self._preprocessing.pixel_size, names)
-        size = sum(4 * site.image.count * site.image.height * site.image.width for site in matched.sites)
-        if self.samples_per_epoch and matched.is_whole and size <= BYTES_READ_AHEAD and self._problems is None:
+            size = resampled[0].pixel_size
+            log.info("Resampled to %s: %s", f"{size:.3g} m a pixel" if size else "the scale of training", names)
+        total = sum(4 * site.image.count * site.image.height * site.image.width for site in matched.sites)
+        if self.samples_per_epoch and matched.is_whole and total <= BYTES_READ_AHEAD and self._problems is None:
             return matched.then(Site.read_ahead)
         return matched
 
@@ -269,6 +302,10 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
             return None
         return BalancedWindows(Survey(self._sites, WINDOWS_FOR_ANCHORS).windows, self.classes, self._shape)
 
+    @cached_property
+    def _weighted(self) -> WeightedTiles | None:
+        return None if self._weights is None else WeightedTiles(self._sites, self._weights, self._shape)
+
     def _open_image(self, source: SourceLike) -> Raster:
         return open_raster(source, self.selected_bands, **self._open_options)
 
@@ -279,7 +316,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def _use(self, found: Catalogue) -> None:
         self._found = found
-        for derived in ("_sites", "_shape", "_windows", "_balanced"):
+        for derived in ("_sites", "_shape", "_windows", "_balanced", "_weighted"):
             self.__dict__.pop(derived, None)
 
 

@@ -15,6 +15,7 @@ from engine import machine
 from engine.config import foreign, targets
 from engine.config.schema import Config, Data, Loading
 from engine.errors import ConfigError
+from imagery.augmentation.agreement import as_scored
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,11 @@ class Datasets:
         if hasattr(self.train, "hold_out"):
             with targets.blaming("train_dataset"):
                 self.train.hold_out([dataset for key, dataset in self.named() if key != "train_dataset"])
+        if config.train_dataset.data_loader.weighted_sampler:
+            with targets.blaming("train_dataset.data_loader.weighted_sampler"):
+                if not hasattr(self.train, "draw_by_weight"):
+                    raise ValueError("it needs a CSV index with the column `sampler_weight`. Scenes have `oversample`.")
+                self.train.draw_by_weight()
         if share := config.hyperparameters.validation_split:
             if self.val is not None:
                 raise ConfigError("Give either val_dataset or hyperparameters.validation_split, not both.")
@@ -43,14 +49,17 @@ class Datasets:
         self.preprocessing: imagery.Preprocessing | None = None
         if hasattr(self.train, "measure"):
             with targets.blaming("train_dataset"):
-                known = preprocessing and imagery.Preprocessing.from_dict(preprocessing)
-                self.preprocessing = known or self.train.measure()
+                self.preprocessing = _preprocessing(self.train, preprocessing or {})
+                if hasattr(self.train, "absorb"):
+                    self.preprocessing = self.train.absorb(self.preprocessing)
         for key, dataset in self.named():
             if hasattr(dataset, "match") != (self.preprocessing is not None):
                 raise ConfigError(f"{key} and train_dataset must both be Mansard's datasets, or both be others.")
             with targets.blaming(key):
                 if self.preprocessing:
                     dataset.match(self.preprocessing, None if dataset is self.train else self.train)
+                    if dataset is self.val and hasattr(dataset, "zooms"):
+                        self.preprocessing = as_scored(self.preprocessing, dataset.zooms)
                 elif dataset is not self.train:
                     foreign.check_classes(dataset, self.train)
 
@@ -119,6 +128,19 @@ class Datasets:
         val = None if self.val is None else loader(self.val, (config.val_dataset or config.train_dataset).data_loader)
         tests = {name: loader(dataset, config.test_dataset[name].data_loader) for name, dataset in self.tests.items()}
         return train, val, tests
+
+
+def _preprocessing(train: Any, known: dict[str, Any]) -> imagery.Preprocessing:
+    """What starting weights were trained with. Of another tool's, only `mean` and `std` are known."""
+    if "band_names" in known:
+        return imagery.Preprocessing.from_dict(known)
+    measured = train.measure()
+    if known and len(known["mean"]) != len(measured.band_names):
+        raise ValueError(
+            f"it has the bands {', '.join(measured.band_names)}, but the weights of init_from take "
+            f"{len(known['mean'])}. Choose with selected_bands."
+        )
+    return imagery.Preprocessing.from_dict(measured.to_dict() | known)
 
 
 def _build(block: Data, where: str) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from engine.errors import ConfigError
 from engine.randomness import private_draws
 from engine.task import has_targets, inputs_of, targets_of
 from imagery import IGNORE, Preprocessing
+from imagery.augmentation.scaling import Scaling
 
 _COUNTED_SAMPLES = 2000
 _TO_TENSOR = "ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "ToPureTensor", "RGB"
@@ -101,16 +103,10 @@ def _without_chance(step: Any) -> list[Any]:
 def as_is(dataset: Any) -> Preprocessing:
     """For batch augmentation of images that the dataset has already scaled: what range they are in."""
     bands = band_count(dataset) or 3
-    mean, std = _normalization(_steps(dataset), bands)
+    mean, std = Scaling.of(_steps(dataset)).mean_and_std(bands)
     names = ("red", "green", "blue") if bands == 3 else tuple(f"band {n + 1}" for n in range(bands))
     low, high = tuple((-mean / std).tolist()), tuple(((1 - mean) / std).tolist())
     return Preprocessing(names, "float32", (0.0,) * bands, (1.0,) * bands, low, high)
-
-
-def _normalization(steps: list[Any], bands: int) -> tuple[np.ndarray, np.ndarray]:
-    step = next((step for step in steps if type(step).__name__ == "Normalize"), None)
-    mean, std = (step.mean, step.std) if step else (0, 1)
-    return np.broadcast_to(np.array(mean, float), bands), np.broadcast_to(np.array(std, float), bands)
 
 
 def equivalent_preprocessing(dataset: Any) -> Preprocessing | None:
@@ -123,6 +119,5 @@ def equivalent_preprocessing(dataset: Any) -> Preprocessing | None:
     if not scaled or set(names) - {*_TO_TENSOR, "Resize", "Normalize"} or names.count("Normalize") > 1:
         return None
     bands, height, width = inputs_of(first_sample(dataset)).shape
-    mean, std = (tuple((255 * values).tolist()) for values in _normalization(steps, bands))
-    band_names = as_is(dataset).band_names
-    return Preprocessing(band_names, "uint8", mean, std, (0.0,) * bands, (255.0,) * bands, size=(height, width))
+    plain = replace(as_is(dataset), dtype="uint8", low=(0.0,) * bands, high=(255.0,) * bands, size=(height, width))
+    return Scaling.of(steps).absorbed_by(replace(plain, std=plain.high), unit=255)

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -16,6 +17,9 @@ from engine.config import yaml_file
 from engine.errors import ConfigError, suggestion
 
 RESERVED = "_target_", "_args_", "_partial_"
+
+# Or importing albumentations asks PyPI for its newest version.
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 
 def locate(name: str, where: str) -> Any:
@@ -36,6 +40,8 @@ def locate(name: str, where: str) -> Any:
 
 
 def _why_missing(parts: list[str], parent: Any) -> str:
+    if parts == ["albumentations"]:
+        return " It needs albumentations, which is an extra: pip install 'albumentations>=2.0.8'"
     if len(parts) == 1:
         usual = "callbacks", "imagery", "losses", "models", "torch", "torchmetrics", "segmentation_models_pytorch"
         return f" No module {parts[0]} is installed, in the working folder or beside the config." + suggestion(

@@ -1,5 +1,4 @@
-"""Kornia's augmentations on a whole batch: kornia draws the parameters, and we move image and targets as one."""
+"""Kornia's augmentations on a batch, and albumentations' on a sample.
 
-from .batch import BatchAugmentation
-
-__all__ = ["BatchAugmentation"]
+Either library draws the parameters, and we move the image and its targets as one.
+"""

@@ -12,8 +12,9 @@ from torch import nn
 
 from .checks import check, leaves
 from .colour import Recolouring
+from .matrices import MatrixWarp
 from .resampling import EMPTY, Layers
-from .warps import FLIP_AXES, MatrixWarp, Params, has_matrix, is_warp, trace_warp
+from .warps import FLIP_AXES, Params, add_matrix, has_matrix, is_warp, trace_warp
 
 if TYPE_CHECKING:
     from imagery import Objects, Preprocessing
@@ -53,7 +54,7 @@ class BatchAugmentation(nn.Module):
                 if type(operation) in FLIP_AXES and not params:
                     pending.flip(FLIP_AXES[type(operation)], _choose(operation, len(original), params))
                 elif is_warp(operation) and has_matrix(operation):
-                    pending.add(operation, params or operation.forward_parameters(pending.shape))
+                    add_matrix(pending, operation, params or operation.forward_parameters(pending.shape))
                 elif objects and is_warp(operation):
                     raise ValueError(
                         f"{type(operation).__name__} bends or mirrors the ground, so boxes and polygons can't follow "

@@ -1,4 +1,4 @@
-"""Runs operations that change pixel values on raw imagery of any range, with gaps."""
+"""Runs kornia's operations that change pixel values on the chosen samples of a raw batch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ import kornia.augmentation as K
 import torch
 from torch import Tensor, nn
 
-from .resampling import may_have_gaps
+from .ranges import UnitRange
 from .warps import Params
 
 # These move values between pixels or bands, and need no bounds, so a value beyond the range moves whole.
@@ -22,19 +22,10 @@ _UNBOUNDED = (
 _LUMA = 0.299, 0.587, 0.114
 
 
-class Recolouring(nn.Module):
-    """Shows an operation `low..high` as 0..1. What lies beyond is set aside and added back, and so is NaN."""
-
-    low: Tensor
-    span: Tensor
-
+class Recolouring(UnitRange):
     def __init__(self, low: Sequence[float], high: Sequence[float]) -> None:
-        super().__init__()
-        bottom, top = (torch.tensor(bound, dtype=torch.float32).view(-1, 1, 1) for bound in (low, high))
-        self.register_buffer("low", bottom, persistent=False)
-        self.register_buffer("span", torch.where(top > bottom, top - bottom, 1.0), persistent=False)
-        self._from_zero = not any(low)
-        self._top = high[0] if self._from_zero and len(set(high)) == 1 else None  # 255 for 8-bit imagery.
+        super().__init__(low, high)
+        self._top = high[0] if not any(low) and len(set(high)) == 1 else None  # 255 for 8-bit imagery.
 
     def forward(self, image: Tensor, operation: nn.Module, chosen: list[int], params: Params | None) -> None:
         """Changes the chosen samples in place."""
@@ -57,20 +48,16 @@ class Recolouring(nn.Module):
             image[sample] = changed
 
     def _change(self, image: Tensor, operation: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-        unit = (image if self._from_zero else image.sub_(self.low)).div_(self.span)
-        shown = unit.clone() if isinstance(operation, _UNBOUNDED) else unit.clamp(0, 1)
-        if may_have_gaps(shown):
-            shown = _fill_gaps(shown)
-        aside = unit.sub_(shown)
-        changed = change(shown)
-        if changed.shape != image.shape:
-            raise ValueError(
-                f"{type(operation).__name__} turned a batch of shape {tuple(image.shape)} into {tuple(changed.shape)}. "
-                "Only kornia's geometric augmentations may change the size, and none may change the bands."
-            )
-        aside.add_(changed).mul_(self.span)
-        if not self._from_zero:
-            image.add_(self.low)
+        def checked(shown: Tensor) -> Tensor:
+            if (changed := change(shown)).shape != image.shape:
+                raise ValueError(
+                    f"{type(operation).__name__} turned a batch of shape {tuple(image.shape)} into "
+                    f"{tuple(changed.shape)}. Only kornia's geometric augmentations may change the size, and none may "
+                    "change the bands."
+                )
+            return changed
+
+        self.change(image, checked, bounded=not isinstance(operation, _UNBOUNDED))
 
 
 def _light_steps(operation: nn.Module, params: Params) -> list[dict[str, float]] | None:
@@ -101,11 +88,3 @@ def _adjust_light(image: Tensor, steps: dict[str, float], top: float = 1) -> Ten
         if factor > 1:
             image.clamp_(0, top)
     return image
-
-
-def _fill_gaps(image: Tensor) -> Tensor:
-    """Puts each band's mean in its gaps, so that they shift no mean and darken no blurred neighbour."""
-    gaps = (image * 0).nan_to_num_(1)
-    image = image.nan_to_num_(0)
-    known = image[0, 0].numel() - gaps.sum((2, 3), keepdim=True)
-    return image.addcmul_(gaps, image.sum((2, 3), keepdim=True) / known.clamp(min=1))

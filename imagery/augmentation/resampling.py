@@ -21,6 +21,12 @@ EMPTY: dict[str, float] = {
     "distances": 0,
     "sizes": 1,
 }
+NOWHERE = -2.0  # A source position beyond the edge.
+_SEAM = 8  # Neighbours that come from further apart than this were cut and pasted, not stretched.
+
+
+def size_of(layer: Tensor) -> tuple[int, int]:
+    return layer.shape[-2], layer.shape[-1]
 
 
 def may_have_gaps(image: Tensor) -> bool:
@@ -45,6 +51,14 @@ class Resampling:
     jacobian: Tensor  # N×2×2×H×W, or N×2×2×1×1 where it is constant: d source[i] / d output[j].
     input_size: tuple[int, int]
     mode: str = "bilinear"
+
+    @classmethod
+    def of_trace(cls, traced: Tensor, input_size: tuple[int, int], mode: str) -> "Resampling":
+        """From what a warp made of a `pixel_grid`, with zeros where it left no ground."""
+        source = torch.where(traced[:, 2:] > 0.999, traced[:, :2] / traced[:, 2:], torch.nan)
+        jacobian = torch.stack([_slope(source, 3), _slope(source, 2)], 2)
+        shows_ground = determinant(jacobian).abs() > 1e-3  # Not where border padding smears one pixel into a streak.
+        return cls(source.where(shows_ground[:, None], NOWHERE), jacobian, input_size, mode)
 
     def __call__(self, layers: Layers) -> Layers:
         return {key: self._read(key, layer).masked_fill_(self._empty, EMPTY[key]) for key, layer in layers.items()}
@@ -114,6 +128,17 @@ class Resampling:
     def _magnification(self) -> Tensor:
         """Output area per unit of input area."""
         return determinant(self.jacobian).abs_().reciprocal_()[:, None]
+
+
+def _slope(source: Tensor, axis: int) -> Tensor:
+    """Central differences; but the longer one-sided one beside a mirror's fold, a seam or the edge of the ground."""
+    rim = torch.zeros_like(source.narrow(axis, 0, 1))
+    steps = torch.cat([rim, source.diff(dim=axis).nan_to_num_(0), rim], axis)
+    steps *= steps.square().sum(1, True) < _SEAM**2
+    before, after = (steps.narrow(axis, start, source.shape[axis]) for start in (0, 1))
+    before_length, after_length = before.square().sum(1, True), after.square().sum(1, True)
+    smooth = (before * after).sum(1, True) > 0.5 * torch.maximum(before_length, after_length)
+    return torch.where(smooth, (before + after) / 2, torch.where(before_length > after_length, before, after))
 
 
 def determinant(jacobian: Tensor) -> Tensor:
