@@ -18,11 +18,15 @@ def jit(function: Function) -> Function:
     """Compile once for all runs, and let other threads, such as a network's, work meanwhile."""
     # Numba's cache goes by this name, and by itself would miss a change to a function or constant of another file.
     function.__qualname__ += f"_{_checksum(Path(function.__code__.co_filename)):x}"
-    njit = partial(numba.njit, function, nogil=True, error_model="numpy")
+    njit = partial(numba.njit, function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:
-        return njit(cache=True)
+        compiled = njit(cache=True)
     except RuntimeError:  # Neither the install nor the user's cache can be written, as in some containers.
-        return njit()
+        compiled = njit()
+    # Numba would compile it anew, and all that it calls, for each constant that another loop gives it.
+    typed_call = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: typed_call([*map(numba.types.unliteral, kinds)], named)
+    return compiled
 
 
 @cache

@@ -51,7 +51,10 @@ def make_outlines(ids: np.ndarray, corners: np.ndarray, offsets: np.ndarray, row
 
 
 class Method(ABC):
-    """A way from maps to outlines. One object serves one scene."""
+    """A way from maps to outlines. One object serves one scene.
+
+    `fit` and `keeps` may run in one thread while the steps before them go on in another.
+    """
 
     reach = 32
     """How far, in pixels, `regions` and `measure` look. Windows carry this margin."""

@@ -1,7 +1,10 @@
 """Scores of predicted polygons against true ones. Coordinates, distances and areas are in pixels."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
 
 import numpy as np
 import shapely
@@ -91,25 +94,38 @@ def score_polygons(
 
 
 def compare_layers(
-    truth: np.ndarray, predicted: np.ndarray, ground: shapely.Geometry | None = None, scores: np.ndarray | None = None
+    truth: np.ndarray,
+    predicted: np.ndarray,
+    ground: shapely.Geometry | None = None,
+    scores: np.ndarray | None = None,
+    threads: int = 1,
 ) -> Iterator[Comparison]:
-    """Compare layers of any size, a block of neighbours at a time. They may be WKB, which takes far less memory."""
+    """Compare layers of any size, in blocks of neighbours. They may be WKB, which takes far less memory."""
     both = np.concatenate([np.asarray(truth, dtype=object), np.asarray(predicted, dtype=object)])
     chunks = np.array_split(both, len(both) // _BLOCK + 1)
     bounds = np.concatenate([shapely.bounds(_decode(chunk)) for chunk in chunks])
     placed = np.flatnonzero(np.isfinite(bounds).all(axis=1))
-    for own, near in _blocks(bounds, placed, placed):
+    border = shapely.to_wkb(ground)  # Each block decodes its own, since threads can't share a prepared geometry.
+
+    def compare(own: np.ndarray, near: np.ndarray) -> Comparison:
         true, found = np.split(near, [np.searchsorted(near, len(truth))])
         block = compare_polygons(
             _decode(both[true]),
             _decode(both[found]),
-            ground,
+            shapely.from_wkb(border),
             None if scores is None else np.asarray(scores)[found - len(truth)],
             counted=(np.isin(true, own), np.isin(found, own)),
         )
         true_index = np.append(true, -1)[block.true_index]
         predicted_index = np.append(found - len(truth), -1)[block.predicted_index]
-        yield Comparison(block.tally, block.polygons, true_index, predicted_index, block.iou)
+        return replace(block, true_index=true_index, predicted_index=predicted_index)
+
+    with ThreadPoolExecutor(threads, "compare") as pool:
+        started = (pool.submit(compare, *block) for block in _blocks(bounds, placed, placed))
+        ahead = deque(islice(started, threads))
+        while ahead:
+            ahead.extend(islice(started, 1))
+            yield ahead.popleft().result()
 
 
 def compare_polygons(

@@ -32,7 +32,11 @@ def max_tangent_angle(predicted: np.ndarray, walls: Segments) -> np.ndarray:
     """
     largest = np.full(len(predicted), -1.0)
     for first, pieces in _cut(predicted, 2.0):
-        projected = walls.nearest(pieces.end)[1] - walls.nearest(pieces.start)[1]
+        start_feet = walls.nearest(pieces.start)[1]
+        # Each piece ends where the next starts, but for the last of a ring.
+        end_feet, is_last = np.roll(start_feet, -1), pieces.end != np.roll(pieces.start, -1)
+        end_feet[is_last] = walls.nearest(pieces.end[is_last])[1]
+        projected = end_feet - start_feet
         stretch = np.abs(projected / pieces.vector)
         judged = (stretch > 0.5) & (stretch < 2)
         angles = _degrees_between(pieces.vector[judged], projected[judged])

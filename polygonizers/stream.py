@@ -1,6 +1,7 @@
 """From the maps of a scene of any size to polygons, a band of rows at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from .assembly import Assembler
 from .maps import FRAME_FIELD_BANDS, find_full_scale
-from .method import Method, make_method
-from .tracer import Tracer
+from .method import Method, Rings, make_method
+from .tracer import Region, Tracer
 
 Reader = Callable[[int, int, int, int], np.ndarray]
 """(row, col, height, width) -> C×height×width values, NaN where there is no data."""
@@ -81,15 +82,25 @@ class Polygonizer:
         self._rows_pushed += rows.shape[1]
         found = []
         while self.rows_done < self.height and self._rows_pushed >= self._window(self._next_rows(), self.height).stop:
-            found.append(self._band(self._read_strips))
+            found.append(self._assemble(*self._trace(self._read_strips, self._next_rows())))
         needed = self.rows_done - self.method.reach
         self._strips = [(top, strip) for top, strip in self._strips if top + strip.shape[1] > needed]
         return Polygons.join(found)
 
     def pull(self, read: Reader) -> Iterator[Polygons]:
-        """Read the scene from top to bottom, and yield polygons as they are finished. Memory suits any width."""
-        while self.rows_done < self.height:
-            yield self._band(read)
+        """Read the scene from top to bottom, and yield polygons as they are finished. Memory suits any width.
+
+        A second thread reads and traces each band of rows while the one before is fitted.
+        """
+        if self.rows_done >= self.height:
+            return
+        band = self._trace(read, self._next_rows())
+        with ThreadPoolExecutor(1, "trace") as tracer:
+            while (bottom := band[0]) < self.height:
+                following = tracer.submit(self._trace, read, _span(bottom, self._band_rows, self.height))
+                yield self._assemble(*band)
+                band = following.result()
+        yield self._assemble(*band)
 
     def _read_strips(self, row: int, col: int, height: int, width: int) -> np.ndarray:
         parts = [
@@ -103,9 +114,9 @@ class Polygonizer:
     def _window(self, core: range, size: int) -> range:
         return range(max(core.start - self.method.reach, 0), min(core.stop + self.method.reach, size))
 
-    def _band(self, read: Reader) -> Polygons:
+    def _trace(self, read: Reader, rows: range) -> tuple[int, Rings, list[Region], int]:
+        """Return the band's bottom, the rings and regions that it completes, and the top of those that it doesn't."""
         # Tiles lie on a lattice of our own, so the way in which the rows arrive can't change the result.
-        rows = self._next_rows()
         for col in range(0, self.width, TILE_COLS):
             cols = _span(col, TILE_COLS, self.width)
             down, across = self._window(rows, self.height), self._window(cols, self.width)
@@ -119,9 +130,12 @@ class Polygonizer:
                 values /= self.full_scale
             maps = self.method.read(values, self.band_names)
             self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
-        self.rows_done = min(rows.stop, self.height)
         rings, regions = self._tracer.close_band()
-        return Polygons(*self._assembler.add(rings, regions, self._tracer.unfinished.y.min(initial=rows.stop)))
+        return min(rows.stop, self.height), rings, regions, self._tracer.unfinished.y.min(initial=rows.stop)
+
+    def _assemble(self, bottom: int, rings: Rings, regions: list[Region], next_top: int) -> Polygons:
+        self.rows_done = bottom
+        return Polygons(*self._assembler.add(rings, regions, next_top))
 
 
 def _span(start: int, length: int, size: int) -> range:

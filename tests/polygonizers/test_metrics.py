@@ -96,7 +96,7 @@ def test_blocks_of_wkb_add_up_to_the_whole(seed, monkeypatch):
     whole = compare_polygons(truth, predicted, ground, sureness)
     monkeypatch.setattr(metrics, "_BLOCK", 20)
     monkeypatch.setattr(outline_errors, "_PIECES_AT_ONCE", 100)
-    blocks = list(compare_layers(shapely.to_wkb(truth), shapely.to_wkb(predicted), ground, sureness))
+    blocks = list(compare_layers(shapely.to_wkb(truth), shapely.to_wkb(predicted), ground, sureness, threads=3))
     assert len(blocks) > 8
     assert sum((block.tally for block in blocks), PolygonTally()).scores() == pytest.approx(whole.tally.scores())
     rows = [row for block in blocks for row in zip(block.true_index, block.predicted_index, strict=True)]
