@@ -8,10 +8,11 @@ from pathlib import Path
 
 
 @contextmanager
-def atomic_path(path: str | Path, writer: str = "") -> Iterator[Path]:
+def atomic_path(path: str | Path, writer: str = "", durable: bool = True) -> Iterator[Path]:
     """Give a hidden path to write to, which replaces `path` once the block has succeeded.
 
     Processes that may write the same path at once each give their own `writer` name.
+    A file that needn't be `durable` doesn't wait for the disk, and a power cut may leave it empty.
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -20,8 +21,9 @@ def atomic_path(path: str | Path, writer: str = "") -> Iterator[Path]:
     draft.unlink(missing_ok=True)
     try:
         yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+        if durable:
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

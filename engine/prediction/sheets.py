@@ -13,7 +13,7 @@ from engine.prediction.area import Area
 from engine.prediction.legend import NO_MAP, Legend
 from imagery import Grid, Raster, RasterWriter
 from imagery.mosaic import placement
-from imagery.raster_file import Window
+from imagery.raster_file import GDAL_OPTIONS, Window
 from imagery.tiling import Block, Span
 
 PREVIEW_SIDE = 1024
@@ -82,7 +82,7 @@ class SheetWriter:
     def _write_preview(self) -> None:
         shrink = max(1, max(self.sheet.height, self.sheet.width) / PREVIEW_SIDE)
         shape = max(1, round(self.sheet.height / shrink)), max(1, round(self.sheet.width / shrink))
-        with rasterio.open(self.paths[0]) as classes:
+        with rasterio.Env(**GDAL_OPTIONS), rasterio.open(self.paths[0], GEOREF_SOURCES="NONE") as classes:
             labels = classes.read(1, out_shape=shape)
         colours = self.legend.colours
         indices = np.zeros(shape, np.uint8)
@@ -90,7 +90,7 @@ class SheetWriter:
             indices[labels == value] = index
         picture = Image.fromarray(indices)
         picture.putpalette(np.array([(0, 0, 0), *colours.values()], np.uint8).tobytes())
-        with atomic_path(self.paths[1]) as draft:
+        with atomic_path(self.paths[1], durable=False) as draft:
             picture.save(draft, "png", transparency=0, compress_level=3)
 
 

@@ -51,7 +51,7 @@ class Spool:
         size = dict(zip(("count", "height", "width"), stored.shape, strict=True))
         layout = {"tiled": True, "blockysize": 64, "interleave": "band", "compress": "zstd", "zstd_level": 1}
         # Through memory, because GDAL doesn't report a disk that fills up while a file is closed.
-        with MemoryFile() as memory, atomic_path(self._path(block.row, block.col)) as draft:
+        with MemoryFile() as memory, atomic_path(self._path(block.row, block.col), durable=self._keep) as draft:
             with memory.open(driver="GTiff", dtype="uint8", transform=self.grid.transform, **size, **layout) as file:
                 file.write(stored)
             draft.write_bytes(memory.getbuffer())

@@ -50,3 +50,22 @@ def test_a_full_disk_is_an_error_and_never_a_hole(tmp_path, stage, room):
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN  # Python's default: the write fails, and nothing dies.
     with pytest.raises(OSError, match="disk full"):
         write("cut", stage, int(room * write("whole")[stage]))
+
+
+@pytest.mark.parametrize("side", [1, 128, 129, 512, 513])
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_small_and_large_rasters_are_described_alike(tmp_path, side, count):
+    values, names = np.random.default_rng(0).integers(0, 255, (count, side, side), np.uint8), tuple("abcd"[:count])
+    style = {"scales": [0.5] * count, "offsets": [-2.0] * count, "tags": {"CLASS_1": "é"}}
+    writer = RasterWriter(tmp_path / "draft", grid(side, side + 1), names, "uint8", 255, **style)
+    for top, bottom in (side // 2, side), (0, side // 2):
+        if top < bottom:
+            writer.write(top, 0, values[:, top:bottom])
+    writer.save(tmp_path / "out")
+    with rasterio.open(tmp_path / "out") as file:
+        assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG" and file.tags()["CLASS_1"] == "é"
+        assert (file.descriptions, file.scales, file.offsets) == (names, (0.5,) * count, (-2.0,) * count)
+        assert (file.nodata, file.transform, file.crs) == (255, grid(1, 1).transform, grid(1, 1).crs)
+        assert [colour.name for colour in file.colorinterp] == ["gray", *["undefined"] * (count - 1)]
+        np.testing.assert_array_equal(file.read(), np.pad(values, ((0, 0), (0, 1), (0, 0)), constant_values=255))
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
