@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from engine.files import atomic_path, spreadsheet_text
-from engine.prediction.ledger import Ledger
+from engine.prediction.ledger import Ledger, place_of
 from engine.prediction.naming import Namer
 from engine.prediction.observers import Observers
 from engine.prediction.plan import Report
@@ -54,7 +54,9 @@ def classify(
 
     scored = list(heapq.merge(*ranks.gather(scored), key=lambda item: item[0]))
     if scored and ranks.rank == 0:
-        report.written = Namer(ledger, sources).reserve("predictions", [".csv"])
+        namer, places = Namer(ledger, sources), list(map(place_of, sources))
+        report.written = namer.reserve("predictions", [".csv"], dict(zip(places, places, strict=True)))
+        ledger.note_origins(namer.origins)
         ledger.claim(report.written)
         names = predictor.network.card.class_names
         with atomic_path(report.written[0]) as draft, draft.open("w", encoding="utf-8", newline="") as file:
@@ -63,4 +65,5 @@ def classify(
             for index, scores in scored:
                 texts = map(spreadsheet_text, (str(sources[index]), names[scores.argmax()]))
                 table.writerow([*texts, *(f"{score:.6f}" for score in (scores.max(), *scores))])
+        ledger.finish(report.written, "")
     return Report.join(ranks.gather(report))

@@ -1,21 +1,25 @@
 """An output folder's memory: which files are ours, and what each was made from."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import rasterio
 
-from engine.files import write_text
-from imagery import Raster
+from imagery import Raster, Source
+from imagery.paths import is_virtual
 from imagery.raster_file import GDAL_OPTIONS
 
 log = logging.getLogger(__name__)
+
+Origin = Mapping[str, str]
+"""The inputs that an output is made from: each one's `place_of` and `stamp`."""
 
 
 class Ledger:
@@ -23,6 +27,8 @@ class Ledger:
         self.output, self.folder = output, output / ".mansard"
         self._names = self.folder / "names.jsonl"
         self._ours = set(self._names.read_text().splitlines()) if self._names.exists() else set()
+        self._origin_log = self.folder / "origins.jsonl"
+        self.origins: dict[str, Origin] = dict(_entries(self._origin_log))  # By the name of a group's first file.
 
     def owns(self, path: Path) -> bool:
         return json.dumps(path.name) in self._ours and path.parent.resolve() == self.output.resolve()
@@ -33,11 +39,22 @@ class Ledger:
         with self._names.open("a") as file:
             file.writelines(f"{name}\n" for name in sorted({json.dumps(path.name) for path in paths} - self._ours))
 
+    def note_origins(self, origins: Mapping[str, Origin]) -> None:
+        if changed := {name: origin for name, origin in origins.items() if origin != self.origins.get(name)}:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._origin_log.open("a") as file:
+                file.writelines(f"\n{json.dumps(entry)}" for entry in changed.items())
+            self.origins |= changed
+
+    def is_vacated(self, paths: Sequence[Path]) -> bool:
+        """Whether these outputs were finished and then taken away. Unfinished ones may still be under way."""
+        return self._record(paths).exists() and not any(path.exists() for path in paths)
+
     def is_finished(self, paths: Sequence[Path], key: str) -> bool:
         try:
             record = json.loads(self._record(paths).read_text())
             return record["key"] == key and all(record["sizes"].get(p.name) == p.stat().st_size for p in paths)
-        except FileNotFoundError:
+        except (FileNotFoundError, json.JSONDecodeError):
             return False
 
     def forget(self, paths: Sequence[Path]) -> None:
@@ -53,10 +70,22 @@ class Ledger:
 
     def finish(self, paths: Sequence[Path], key: str) -> None:
         sizes = {path.name: path.stat().st_size for path in paths}
-        write_text(self._record(paths), json.dumps({"key": key, "sizes": sizes}))
+        # Not waiting for the disk: a record that a crash cuts short only has its outputs made again.
+        self._record(paths).write_text(json.dumps({"key": key, "sizes": sizes}))
 
     def _record(self, paths: Sequence[Path]) -> Path:
         return self.folder / f"{paths[0].name}.json"
+
+
+def _entries(path: Path) -> Iterator[Any]:
+    for line in path.read_text().splitlines() if path.exists() else ():
+        with contextlib.suppress(json.JSONDecodeError):  # A line that a crash cut short.
+            yield json.loads(line)
+
+
+def place_of(source: Source) -> str:
+    """A URL's query is left out, since it holds tokens that change."""
+    return str(source).partition("?")[0] if is_virtual(source.path) else os.path.realpath(source)
 
 
 def fingerprint(*facts: Any) -> str:
@@ -74,10 +103,10 @@ def files_behind(raster: Raster) -> list[Path]:
     return [Path(file) for file in sorted(files) if not file.endswith((".aux.xml", ".ovr")) and os.path.isfile(file)]
 
 
-def stamp(raster: Raster) -> str:
-    """Changes when any file behind a raster does. A remote one always may have."""
+def stamp(raster: Raster, files: Sequence[Path]) -> str:
+    """Changes when any of the `files_behind` a raster does. A remote one always may have."""
     if not raster.source.files:
         return os.urandom(16).hex()
     bands = [(band.nodata, band.scale, band.offset) for band in raster.bands]
-    versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files_behind(raster)]
+    versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return fingerprint(versions, raster.native.grid, raster.positions, bands)

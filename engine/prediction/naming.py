@@ -3,11 +3,12 @@
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from engine.files import safe_name
-from engine.prediction.ledger import Ledger
+from engine.prediction.ledger import Ledger, Origin
 from imagery import Source
 
 
@@ -33,25 +34,47 @@ class Namer:
         """`layers` are the vector files that the run reads, which an earlier one may have written."""
         here = [Path(path).resolve() for path in layers if Path(path).resolve().parent == ledger.output.resolve()]
         self._ledger, self._taken = ledger, {path.name.casefold() for path in here}
+        self._is_vacated = cache(lambda stem, *suffixes: ledger.is_vacated(self._paths(stem, suffixes)))
+        self.origins: dict[str, Origin] = {}  # Of what has been reserved, for the ledger.
         self.protect(file for source in sources for file in source.files)
 
     def protect(self, inputs: Iterable[Path]) -> None:
         """Keep clear of the names that go with inputs in the output folder."""
-        output = self._ledger.output.resolve()
-        here = [path for file in inputs for path in (file, file.resolve()) if path.parent.resolve() == output]
+        output, resolved = self._ledger.output.resolve(), cache(Path.resolve)
+        paths = (path for file in inputs for path in ((file, file.resolve()) if file.is_symlink() else (file,)))
+        here = [path for path in paths if resolved(path.parent) == output]
         # Beside an a.tif, the input a.png would pass for its preview. An a.shp would replace the input's a.prj.
         self._taken.update(f"{path.stem}{suffix}".casefold() for path in here for suffix in (".tif", ".shp"))
 
-    def reserve(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
-        """A path for each suffix, all with one stem: the given one, if that is free."""
-        others = (f"{stem}.predicted" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-        for name in itertools.chain([stem], others):
-            paths = [self._ledger.output / f"{name}{suffix}" for suffix in suffixes]
-            if all(map(self._is_free, paths)):
-                break
-        self._taken.update(path.name.casefold() for path in paths)
-        return paths
+    def reserve(self, stem: str, suffixes: Sequence[str], origin: Origin) -> list[Path]:
+        """A path for each suffix, with one stem: a, a-2 beside other inputs' results, a.predicted beside a user's."""
+        stamps = set(origin.values())
+        for own in _numbered(stem):
+            for name in itertools.chain([own], _numbered(f"{own}.predicted")):
+                if self._is_for_others(name, suffixes, origin, stamps):
+                    break
+                if all(map(self._is_free, paths := self._paths(name, suffixes))):
+                    self._taken.update(path.name.casefold() for path in paths)
+                    self.origins[paths[0].name] = origin
+                    return paths
+        raise AssertionError("the numbers never end")
+
+    def _is_for_others(self, stem: str, suffixes: Sequence[str], origin: Origin, stamps: set[str]) -> bool:
+        """Whether writing there would lose the result of an input that isn't predicted again, even under a new path."""
+        name = stem + suffixes[0]
+        if name in self.origins:
+            return True
+        earlier = self._ledger.origins.get(name, {}).items()
+        is_covered = all(place in origin or (stamp in stamps and not os.path.exists(place)) for place, stamp in earlier)
+        return not is_covered and not self._is_vacated(stem, *suffixes)
+
+    def _paths(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
+        return [self._ledger.output / f"{stem}{suffix}" for suffix in suffixes]
 
     def _is_free(self, path: Path) -> bool:
         is_users = os.path.lexists(path) and not self._ledger.owns(path)
         return path.name.casefold() not in self._taken and not is_users
+
+
+def _numbered(stem: str) -> Iterator[str]:
+    return (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))

@@ -196,3 +196,40 @@ def test_a_users_file_and_an_edited_layer_survive(tmp_path, model, scene, noise)
     predict_files(model(digest="two"), source, out, Products(polygons=True))
     assert (out / "a.tif").read_text() == "labels"
     assert [path.read_text() for path in out.glob("*.edited-*")] == ["hours of editing"]
+
+
+def test_a_second_job_in_the_folder_keeps_the_first_ones_results(tmp_path, model, scene, houses, layer):
+    def predict(inputs, **products):
+        report = predict_files(model("roofs"), tmp_path / inputs, tmp_path / "out", Products(**products))
+        return sorted(path.name for path in report.written if path.suffix != ".png")
+
+    cut(scene, houses(100, 200, [(20, 80, 40, 120)]), "north")
+    cut(scene, houses(100, 200, []), "south")
+    assert predict("north") == ["0-0.tif", "0-100.tif", "mosaic.gpkg"]
+    second = ["0-0-2.tif", "0-100-2.tif", "mosaic-2.gpkg"]
+    assert predict("south") == second and predict("south", overwrite=True) == second
+    assert predict("north") == predict("south") == []
+    assert len(layer(tmp_path / "out/mosaic.gpkg")[0]) == 1
+
+    (tmp_path / "north").rename(tmp_path / "moved")
+    assert predict("moved") == []
+    third = scene("moved/0-200.tif", houses(100, 100, []), 0, 200)
+    assert "mosaic.gpkg" in predict("moved")
+    third.unlink()
+    assert "mosaic-3.gpkg" in predict("moved")
+
+
+def test_a_name_is_used_again_once_its_files_are_taken_away(tmp_path, model, scene, noise):
+    for folder in "one", "two":
+        written = predict_files(model(), scene(f"{folder}/a.tif", noise(20, 20)), tmp_path / "out").written
+        assert written[0].name == "a.tif"
+        for path in written:
+            path.unlink()
+
+
+def test_a_ledger_that_a_crash_cut_short_only_costs_time(tmp_path, model, scene, noise):
+    source = scene("a.tif", noise(20, 20))
+    written = predict_files(model(), source, tmp_path / "out").written
+    for name in "a.tif.json", "origins.jsonl":
+        os.truncate(tmp_path / "out/.mansard" / name, 9)
+    assert predict_files(model(), source, tmp_path / "out").written == written
