@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engine import checkpoint
 from engine.card import Card
 from engine.config import network
+from engine.config.peer.weights import as_checkpoint
 from engine.errors import ConfigError
 from engine.tasks.classification import logits_of
 from engine.tasks.found import as_objects, box_tensors
@@ -71,17 +72,20 @@ class _RawToProbabilities(nn.Module):
         return torch.cat([maps[name].float() for name in ("seg", "crossfield") if name in maps], 1)
 
 
-def load_bundle(path: str | Path, trust: bool = False) -> Bundle:
-    """Without `trust`, no code named by the file is run, beyond the constructors of known networks."""
-    content = checkpoint.read(path, mmap=True)
+def load_bundle(path: str | Path, trust: bool | Set[str] = False, described: Mapping[str, Any] | None = None) -> Bundle:
+    """No code named by the file is run, beyond the constructors of known networks and of the targets in `trust`.
+
+    `described` is what a user's config says of another tool's checkpoint.
+    """
+    content = as_checkpoint(Path(path), described or {}) or checkpoint.read(path, mmap=True)
     if not content.get("card"):
         reason = content.get("no_card", "it was trained without a config, so it doesn't describe its model and input")
         raise ConfigError(f"{path} can't predict by itself: {reason}. Load its state_dict in Python.")
     card = Card.from_dict(content["card"])
     if trust and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    recipe = card.model if trust else network.trusted(card.model, Path(path))
-    model = network.build_model(recipe, card.task, len(card.class_names))
+    recipe = card.model if trust is True else network.trusted(card.model, Path(path), trust or set())
+    model = network.build_model(network.without_downloads(recipe), card.task, len(card.class_names))
     try:
         model.load_state_dict(content["state_dict"])
     except RuntimeError as error:

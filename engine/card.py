@@ -1,6 +1,6 @@
 """What a model needs beside its weights in order to predict."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 OBJECT_KINDS = "detection", "instances", "polygon_rnn", "polymapper"
@@ -14,6 +14,7 @@ class Card:
     class_names: list[str]
     label_values: list[int]  # The user's own value for each class.
     crop_size: int | None  # The size trained on.
+    caveats: list[str] = field(default_factory=list)  # What to tell whoever predicts with it.
 
     @property
     def finds_objects(self) -> bool:

@@ -23,7 +23,10 @@ def main(argv: list[str] | None = None) -> int:
     from engine.bundle import load_bundle
     from engine.prediction.conversion import Converter
 
-    content = Converter(load_bundle(args.checkpoint, trust=args.trust)).onnx()
+    bundle = load_bundle(args.checkpoint, trust=args.trust)
+    for caveat in bundle.card.caveats:
+        log.warning("%s", caveat)
+    content = Converter(bundle).onnx()
     with atomic_path(args.output) as draft:
         draft.write_bytes(content)
     log.info("Wrote %s (%.1f MB). It gives the checkpoint's results.", args.output, len(content) / 1e6)

@@ -14,6 +14,7 @@ from .errors import DataError
 from .ground import UNZOOMED, Zoom
 from .raster_file import spread_windows
 from .rasters import Raster, open_raster
+from .satellites import satellite_named, satellite_of, unlike_bands
 from .scenes import Scene
 from .sources import SourceLike
 
@@ -54,6 +55,8 @@ class Preprocessing:
     band_numbers: tuple[int, ...] | None = None
     # How much a Resize in training enlarged the rows and the columns, once they were at the pixel size.
     zoom: Zoom = UNZOOMED
+    # Whose numbers the bands' names go by, if that is known.
+    satellite: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
@@ -109,6 +112,7 @@ class Preprocessing:
             file_bands=None if file_bands == raster.band_names else file_bands,
             nodata=scene.nodata,
             cloud_mask=scene.masks_clouds,
+            satellite=satellite_of(scene.bands),
         )
 
     def open(self, source: Raster | SourceLike, resample: bool = True) -> Raster:
@@ -138,6 +142,12 @@ class Preprocessing:
         layout = layout if count == len(layout) else self.band_names
         has = f"{scene.name} has {count} bands ({', '.join(names[:count])})"
         needs = f"the model takes {len(self.band_names)} ({', '.join(self.band_names)})"
+        trained, given = self.satellite or satellite_named(layout), satellite_of(scene.bands)
+        if unlike := unlike_bands(self.band_names, trained, given):
+            raise DataError(
+                f"{has}, numbered as on {given}, but {needs} of {trained}, where {', '.join(unlike)} are other "
+                "wavelengths. If the bands do match the model's, give the file the model's names for them."
+            )
         positions = []
         for name in self.band_names:
             position = find_band(scene.bands, name)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Datasets:
     """Validation and test data are read with the training data's bands, pixel size and class numbers."""
 
-    def __init__(self, config: Config, preprocessing: dict[str, Any] | None) -> None:
+    def __init__(self, config: Config, preprocessing: dict[str, Any] | None, with_objects: bool = False) -> None:
         self._config = config
         self.train = _build(config.train_dataset, "train_dataset")
         self.val = config.val_dataset and _build(config.val_dataset, "val_dataset")
@@ -49,9 +49,11 @@ class Datasets:
         self.preprocessing: imagery.Preprocessing | None = None
         if hasattr(self.train, "measure"):
             with targets.blaming("train_dataset"):
-                self.preprocessing = _preprocessing(self.train, preprocessing or {})
+                self.preprocessing = _preprocessing(self.train, preprocessing or {}, with_objects)
                 if hasattr(self.train, "absorb"):
                     self.preprocessing = self.train.absorb(self.preprocessing)
+                if preprocessing:
+                    _compare_normalization(preprocessing, self.preprocessing)
         for key, dataset in self.named():
             if hasattr(dataset, "match") != (self.preprocessing is not None):
                 raise ConfigError(f"{key} and train_dataset must both be Mansard's datasets, or both be others.")
@@ -130,10 +132,12 @@ class Datasets:
         return train, val, tests
 
 
-def _preprocessing(train: Any, known: dict[str, Any]) -> imagery.Preprocessing:
+def _preprocessing(train: Any, known: dict[str, Any], with_objects: bool) -> imagery.Preprocessing:
     """What starting weights were trained with. Of another tool's, only `mean` and `std` are known."""
     if "band_names" in known:
         return imagery.Preprocessing.from_dict(known)
+    if with_objects and hasattr(train, "request"):
+        train.request({"objects"})  # So that the ground between them is counted as what it will be: background.
     measured = train.measure()
     if known and len(known["mean"]) != len(measured.band_names):
         raise ValueError(
@@ -141,6 +145,15 @@ def _preprocessing(train: Any, known: dict[str, Any]) -> imagery.Preprocessing:
             f"{len(known['mean'])}. Choose with selected_bands."
         )
     return imagery.Preprocessing.from_dict(measured.to_dict() | known)
+
+
+def _compare_normalization(before: dict[str, Any], now: imagery.Preprocessing) -> None:
+    if not np.allclose([before["mean"], before["std"]], [now.mean, now.std]):
+        log.warning(
+            "augmentation_list normalises otherwise than the starting weights were trained, with the mean %s and the "
+            "std %s. Remove its Normalize to keep those.",
+            *(np.round(before[key], 3).tolist() for key in ("mean", "std")),
+        )
 
 
 def _build(block: Data, where: str) -> Any:

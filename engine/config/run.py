@@ -13,7 +13,7 @@ from engine.config import network, objective, optimization, resuming, targets
 from engine.config.data import Datasets
 from engine.config.handlers import build_handlers
 from engine.config.schema import Config
-from engine.config.tasks import build_task
+from engine.config.tasks import build_task, wants_objects
 from engine.errors import ConfigError, suggestion
 from engine.events import Event, on
 from engine.randomness import seed_host
@@ -81,7 +81,7 @@ class Run:
             if known and "/val" in monitor and monitor not in known:
                 log.warning("%r is monitored, so a handler must log it.%s", monitor, suggestion(monitor, known))
         length = f"{state.total_steps} steps" if state.total_steps else "no set number of steps"
-        print(f"task: {type(self.task).__name__}, on {state.device}, in precision {config.trainer.precision}")
+        print(f"task: {type(self.task).__name__}, on {state.device}, in precision {state.trainer.settings.precision}")
         print(f"model: {config.model['_target_']}, {sum(p.numel() for p in state.model.parameters()):,} parameters")
         print(f"loss: {', '.join(getattr(self.task.loss, 'terms', [type(self.task.loss).__name__]))}")
         print(f"optimizer: {type(state.optimizer).__name__}, {length}, {state.batches_per_epoch} batches an epoch")
@@ -106,10 +106,10 @@ class Run:
         config = self.config
         saved = checkpoint.read(start, mmap=True) if start else {}
         resuming.check_same_config(saved.get("config", {}), config.stored)
-        weights, card = None, saved.get("card")
+        weights, card = None, saved.get("card") or {}
         if config.init_from and not start:
-            weights, card = network.read_starting_point(config.init_from)
-        self.data = Datasets(config, card and card["preprocessing"])
+            weights, card = network.read_starting_point(config.init_from, config.model)
+        self.data = Datasets(config, card.get("preprocessing"), wants_objects(config))
         if read_everything:
             _check_data(self.data)
         seed_host(config.seed % 2**32)
@@ -122,7 +122,7 @@ class Run:
         if weights is not None:
             with targets.blaming(f"init_from ({config.init_from})"):
                 models.load_matching_weights(self.task.model, weights)
-            if card and card["task"] != "frame_field" and card["class_names"] != self.data.class_names:
+            if card.get("task") not in (None, "frame_field") and card["class_names"] != self.data.class_names:
                 network.renew_head(self.task.model)
         self._was_frozen = saved.get("config", {}).get("hyperparameters", {}).get("freeze_encoder", False)
         if config.hyperparameters.freeze_encoder:
@@ -161,14 +161,14 @@ def _without_run_keys(node: Any) -> Any:
     return checked
 
 
-def _supplies_encoder(card: dict[str, Any] | None, config: Config) -> bool:
+def _supplies_encoder(card: dict[str, Any], config: Config) -> bool:
     """Whether `init_from` would overwrite pretrained weights anyway."""
 
     def backbones(block: Any) -> list[Any]:
         keys = "_target_", "encoder_name", "model_name", "backbone", "size"
         return [[inner.get(key) for key in keys] for inner, _ in targets.blocks_in(block, "")]
 
-    return card is not None and backbones(card["model"]) == backbones(config.model)
+    return "model" in card and backbones(card["model"]) == backbones(config.model)
 
 
 def _check_data(data: Datasets) -> None:

@@ -1,16 +1,18 @@
 """Opening a checkpoint or an export with the quickest runtime that can run it."""
 
 import contextlib
-import ctypes
 import hashlib
 import logging
 import os
 import re
 import tempfile
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from engine.machine import has_cuda_driver
 from engine.prediction.network import Network, onnx_network
 
 log = logging.getLogger(__name__)
@@ -22,8 +24,14 @@ _LIBRARIES = "torch", "torchvision", "timm", "segmentation-models-pytorch", "tra
 _OUR_CODE = "models/*.py", "imagery/normalize.py", "engine/**/*.py"
 
 
-def load_network(path: str | Path, device: str = "auto", runtime: str = "auto", trust: bool = False) -> Network:
-    """Open a checkpoint, or an `.onnx` file from `engine.export`.
+def load_network(
+    path: str | Path,
+    device: str = "auto",
+    runtime: str = "auto",
+    trust: bool | Set[str] = False,
+    described: Mapping[str, Any] | None = None,
+) -> Network:
+    """Open a checkpoint, or an `.onnx` file from `engine.export`. `trust` and `described` are `load_bundle`'s.
 
     On the CPU a checkpoint is exported and run by ONNX Runtime. The export is cached, so later runs never import torch.
     """
@@ -36,16 +44,22 @@ def load_network(path: str | Path, device: str = "auto", runtime: str = "auto", 
         raise FileNotFoundError(f"There is no checkpoint or exported model at {path}")
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if described:
+        digest = hashlib.sha256(repr((digest, described)).encode()).hexdigest()
     if path.suffix.lower() != ".onnx":
-        network = _from_checkpoint(path, digest, _choose_device(device), runtime, trust)
+        network = _from_checkpoint(path, digest, _choose_device(device), runtime, trust, described)
     elif runtime == "torch":
         raise ValueError(f"{path} is an export, which PyTorch can't run: give the checkpoint")
     else:
         network = onnx_network(path.read_bytes(), str(path), "cpu" if device == "auto" else _choose_device(device))
+    for caveat in network.card.caveats:
+        log.warning("%s", caveat)
     return replace(network, digest=digest)
 
 
-def _from_checkpoint(path: Path, digest: str, device: str, runtime: str, trust: bool) -> Network:
+def _from_checkpoint(
+    path: Path, digest: str, device: str, runtime: str, trust: bool | Set[str], described: Mapping[str, Any] | None
+) -> Network:
     wants_onnx = runtime == "onnx" or (runtime == "auto" and device == "cpu")
     # A trusted model's code is the user's, and may have changed. Nor may a later run skip the question of trust.
     entry = _cache_entry(digest) if wants_onnx and not trust else None
@@ -57,7 +71,7 @@ def _from_checkpoint(path: Path, digest: str, device: str, runtime: str, trust: 
     from engine.bundle import load_bundle
     from engine.prediction.conversion import Converter, ExportError
 
-    bundle = load_bundle(path, trust=trust)
+    bundle = load_bundle(path, trust, described)
     if bundle.finds_objects and runtime != "onnx":
         from engine.prediction.object_network import object_network
 
@@ -79,7 +93,7 @@ def _from_checkpoint(path: Path, digest: str, device: str, runtime: str, trust: 
 
 
 def _choose_device(device: str) -> str:
-    if device == "cpu" or (device == "auto" and not _has_cuda_driver()):
+    if device == "cpu" or (device == "auto" and not has_cuda_driver()):
         return "cpu"
     import torch
 
@@ -90,15 +104,6 @@ def _choose_device(device: str) -> str:
     if index >= gpus:
         raise ValueError(f"the device is {device}, but torch sees {gpus} GPUs")
     return f"cuda:{index}"
-
-
-def _has_cuda_driver() -> bool:
-    """Asking torch would take seconds, on machines that have no other use for it."""
-    try:
-        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
 
 
 def _cache_entry(digest: str) -> Path:
