@@ -39,7 +39,8 @@ class LabelledScenes:
         ignore: Polygons | None = None,
     ) -> None:
         self._bounds: dict[CRS | None, Bounds] = {}  # Of the images, once they are all open.
-        self._area = Places.from_files("area", area, self._bounds) if area else None
+        self._names_its_area = bool(area)
+        self._area = Places.from_files("area", area, self._bounds) if area and area != "all" else None
         self._ignore = Places.from_files("ignore", ignore, self._bounds) if ignore else None
         self._query = query
         rasters = find_rasters(images)
@@ -127,7 +128,7 @@ class LabelledScenes:
                 f"No polygon of {some(self.label_files, 3)}{chosen} overlaps {some(self.images, 3)}. "
                 "Check that each has the right CRS."
             )
-        if self._area:
+        if self._names_its_area:
             return found
         kept = found.then(Places(layers.extents).keep)
         self.tell_loss(found, kept, "lies beyond the labels' extent and is ignored. `area` can say what is labelled")

@@ -15,9 +15,16 @@ MIN_PIXELS = 10
 class ChainMethod(Method):
     """The borders of `regions` are a graph. It is cut at junctions and corners into chains, which are simplified."""
 
-    def __init__(self, threshold: float = 0.5, tolerance: float = 1.0) -> None:
+    def __init__(
+        self,
+        threshold: float = 0.5,
+        tolerance: float = 1.0,
+        min_pixels: float = MIN_PIXELS,
+        min_score: float | None = None,
+    ) -> None:
         super().__init__(threshold)
-        self.tolerance = float(tolerance)
+        self.tolerance, self.min_pixels = float(tolerance), min_pixels
+        self.min_score = threshold if min_score is None else min_score
 
     @abstractmethod
     def move(self, maps: Maps, nodes: np.ndarray, edges: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,8 +78,8 @@ class ChainMethod(Method):
         return make_outlines(rings.ids, xy, np.cumsum([0, *map(len, corners)]), rings.bottoms)
 
     def keeps(self, area: np.ndarray, score: np.ndarray, peak: np.ndarray) -> np.ndarray:
-        large = area > MIN_PIXELS * abs(np.linalg.det(self.ground))
-        return super().keeps(area, score, peak) & large & (score > self.threshold)
+        large = area > self.min_pixels * abs(np.linalg.det(self.ground))
+        return super().keeps(area, score, peak) & large & (score > self.min_score)
 
     def _contour(self, maps: Maps, cracks: Cracks) -> np.ndarray:
         """Return where the contour passes between the two pixels beside each crack, from its middle, or else NaN."""

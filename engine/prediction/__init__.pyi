@@ -1,4 +1,5 @@
 from .batch import predict_files as predict_files
+from .ending import conclude as conclude
 from .loading import load_network as load_network
 from .network import Network as Network
 from .plan import Products as Products
