@@ -23,18 +23,18 @@ class Area:
         return self._tree(crs).geometries
 
     def touches(self, grid: Grid, window: Window | None = None) -> bool:
-        return bool(len(self._near(cropped(grid, window) if window else grid)))
+        return bool(len(self.near(cropped(grid, window) if window else grid)))
 
     def mask(self, grid: Grid, window: Window) -> np.ndarray:
         """Whether each pixel's centre is inside."""
         part = cropped(grid, window)
-        near, shape = self._near(part), (part.height, part.width)
+        near, shape = self.near(part), (part.height, part.width)
         return geometry_mask(near, shape, part.transform, invert=True) if len(near) else np.zeros(shape, bool)
 
     def holds(self, points: np.ndarray, crs: CRS | None) -> np.ndarray:
         return np.isin(np.arange(len(points)), self._tree(crs).query(points, "intersects")[0])
 
-    def _near(self, grid: Grid) -> np.ndarray:
+    def near(self, grid: Grid) -> np.ndarray:
         tree = self._tree(grid.crs)
         return tree.geometries[tree.query(grid.footprint(), "intersects")]
 

@@ -65,7 +65,7 @@ def predict_files(
     report.stopped = observers.state.stop_reason
     report = Report.join(ranks.gather(report))
     if order.table and not ranks.rank:
-        copy_layers(order.layers, order.table, report)
+        copy_layers(order, order.table, report)
     return report
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyogrio
@@ -26,10 +27,12 @@ SQL_TYPES = {"f": "double precision", "i": "bigint", "u": "bigint", "b": "boolea
 OWN_COLUMNS = {"mansard_scene": "text", "mansard_checksum": "uuid"}
 ROWS_HELD = 20_000
 
+# The table's statistics may not know of a scene's rows yet, and a nested loop over them would take hours.
+_PREPARE = "SET LOCAL enable_nestloop = off; UPDATE pg_temp.mansard_new SET mansard_checksum = {checksum}"
 # A row is left as it is if the new polygons have its checksum too, so it keeps its id and whatever was added to it.
 _DELETE_OLD = """
     DELETE FROM {table} AS old
-    WHERE mansard_scene = ANY({scenes}) AND mansard_checksum = {checksum} AND NOT EXISTS (
+    WHERE mansard_scene = ANY({scenes}) AND {inside} AND mansard_checksum = {checksum} AND NOT EXISTS (
         SELECT FROM pg_temp.mansard_new AS new WHERE (new.mansard_scene, new.mansard_checksum)
                                                    = (old.mansard_scene, old.mansard_checksum))"""
 _INSERT_NEW = """
@@ -51,13 +54,19 @@ class TableWriter:
         with transaction(self.connection, self.address, read_only=False):
             relation = self._lock_or_create({name: np.dtype(kind) for name, kind in fields.items()}, None)
             self._stage(relation, list(fields))
-            self._merge(relation, list(fields), [])
+            self._merge(relation, list(fields), [], None)
             raise psycopg.Rollback
 
-    def replace(self, geopackage: str | os.PathLike[str], scenes: Mapping[str, shapely.Geometry | None]) -> None:
+    def replace(
+        self,
+        geopackage: str | os.PathLike[str],
+        scenes: Mapping[str, shapely.Geometry | None],
+        area: shapely.Geometry | None = None,
+    ) -> None:
         """Make the file's polygons the rows of these scenes, in one transaction.
 
         Of several scenes, each has its ground in the file's CRS, and gets the polygons whose middle is nearest to it.
+        Old rows whose middle lies outside `area`, which is in that CRS too, are kept.
         """
         file = VectorFile(geopackage, None)
         crs, fields = file.info["crs"], list(file.info["fields"])
@@ -66,14 +75,14 @@ class TableWriter:
             srid, target = self._srid_for(relation, crs)
             self._stage(relation, fields)
             columns = _listed([relation.geometry.name, *fields, "mansard_scene"])
-            with self.connection.cursor().copy(
-                sql.SQL("COPY pg_temp.mansard_new ({}) FROM STDIN").format(columns)
-            ) as copy:
+            statement = sql.SQL("COPY pg_temp.mansard_new ({}) FROM STDIN").format(columns)
+            with self.connection.cursor().copy(statement) as copy:
                 for polygons, values in _batches(file):
                     shapes = self._as_stored(reproject(polygons, crs, target), relation, srid)
                     for row in zip(shapes, *values, _scene_of_each(polygons, scenes), strict=True):
                         copy.write_row(row)
-            if edited := self._merge(relation, fields, list(scenes)):
+            limit = None if area is None else _ewkb(reproject(np.array(area), crs, target), srid)
+            if edited := self._merge(relation, fields, list(scenes), limit):
                 log.warning("%s: someone has edited %d of its rows, so they are kept.", self.address.name, edited)
 
     def _lock_or_create(self, fields: Mapping[str, np.dtype], crs: CRS | None) -> Relation:
@@ -133,15 +142,14 @@ class TableWriter:
                    ALTER TABLE pg_temp.mansard_new ADD mansard_order bigserial, ADD mansard_checksum uuid"""
         self.connection.execute(sql.SQL(query).format(_listed([relation.geometry.name, *fields]), relation.identifier))
 
-    def _merge(self, relation: Relation, fields: list[str], scenes: list[str]) -> int:
+    def _merge(self, relation: Relation, fields: list[str], scenes: list[str], area: str | None) -> int:
         """Return how many rows of these scenes someone has edited."""
         columns = _listed([relation.geometry.name, *fields])
         parts = {"table": relation.identifier, "columns": columns, "scenes": sql.SQL("{}::text[]").format(scenes)}
+        inside = sql.SQL("ST_Intersects({}::geometry, ST_PointOnSurface({}::geometry))" if area else "true")
+        parts["inside"] = inside.format(area, sql.Identifier(relation.geometry.name))
         parts["checksum"] = sql.SQL("md5(ROW({})::text)::uuid").format(columns)
-        prepare = (
-            "UPDATE pg_temp.mansard_new SET mansard_checksum = {checksum}; ANALYZE pg_temp.mansard_new (mansard_scene)"
-        )
-        for statement in prepare, _DELETE_OLD, _INSERT_NEW:
+        for statement in _PREPARE, _DELETE_OLD, _INSERT_NEW:
             self.connection.execute(sql.SQL(statement).format(**parts))
         [[edited]] = self.connection.execute(sql.SQL(_COUNT_EDITED).format(**parts))
         return edited
@@ -154,7 +162,11 @@ class TableWriter:
             polygons = shapely.multipolygons(polygons[:, None])
         if shape.endswith("Z"):
             polygons = shapely.force_3d(polygons)
-        return shapely.to_wkb(shapely.set_srid(polygons, srid), hex=True, include_srid=True)
+        return _ewkb(polygons, srid)
+
+
+def _ewkb(shapes: np.ndarray, srid: int) -> Any:
+    return shapely.to_wkb(shapely.set_srid(shapes, srid), hex=True, include_srid=True)
 
 
 def _listed(names: list[str]) -> sql.Composed:

@@ -52,7 +52,7 @@ def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, to
     options += ["--area", db.load("area", patches, srid), "--table", db("found")]
 
     def run(*arguments):
-        assert predict.main(["run/checkpoints/last.ckpt", *arguments, *options]) == 0
+        assert predict.main(["run/checkpoints/last.ckpt", *options, *arguments]) == 0
         return [str(Path(path).relative_to(folder)) for [path] in db.sql("SELECT mansard_scene FROM found ORDER BY 1")]
 
     assert run("2023", "-o", "map") == ["2023/a.tif", "2023/b.tif"]
@@ -61,6 +61,8 @@ def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, to
     assert run("2023", "-o", "map") == ["2023/a.tif", "2023/b.tif"]
     assert run("2023/a.tif", "-o", "other") == ["2023/a.tif", "2023/b.tif"]
     assert run("2024", "-o", "map") == ["2023/a.tif", "2023/b.tif", "2024/a.tif"]
+    district = db.load("district", [shapely.box(left + 17, bottom + 2, left + 25, top - 2)], srid)
+    assert run("2024", "-o", "map", "--area", district) == ["2023/a.tif", "2023/b.tif", "2024/a.tif", "2024/a.tif"]
     assert predict.main(["run/checkpoints/last.ckpt", "2024", "-o", "map", *options[:-1], db("area")]) == 2
 
     db.sql("UPDATE houses SET geom = ST_Translate(geom, 1e-6, 0)")
