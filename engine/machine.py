@@ -14,6 +14,15 @@ def cores() -> int:
     return max(joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
+def has_cuda_driver() -> bool:
+    """Asking torch would take seconds, on machines that have no other use for it."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. Returning them to the system makes a third of a CPU step page faults."""
     if platform.libc_ver()[0] == "glibc":

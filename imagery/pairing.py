@@ -35,8 +35,9 @@ def find_labels(labels: File | Sequence[File], images: list[Source]) -> tuple[li
             if not inside:
                 raise
             found = {}
-        for image in images:
-            found.pop(os.path.abspath(image.path), None)
+        image_paths = {os.path.abspath(image.path) for image in images}
+        if not found.keys() < image_paths:  # Otherwise it is `images` that names the whole folder.
+            found = {key: file for key, file in found.items() if key not in image_paths}
         # A stray metadata.json doesn't make a folder of masks a folder of vectors.
         vectors += [] if len(found) > len(inside) else inside
         rasters += found.values() if len(found) >= len(inside) else []

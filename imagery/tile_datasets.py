@@ -5,11 +5,13 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from .angle_masks import TANGENTS, usual_axis
 from .catalogue import Catalogue, attempt_each
 from .class_rasters import open_classes
 from .classes import FOREGROUND, Classes, ClassSpec, Value, some
@@ -22,11 +24,10 @@ from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
 from .targets import FRAME_FIELD
 from .tile_index import read_index, read_weights
-from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, TANGENTS, VERTEX, TileLabels
+from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, VERTEX, TileLabels
 
 log = logging.getLogger(__name__)
 
-TILES_FOR_ANGLES = 8
 
 
 class TileDataset(SiteDataset):
@@ -158,7 +159,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
     """Tiles with frame-field targets, from the index's further columns or else worked out from the mask.
 
     Args:
-        angles_from: the axis that `crossfield_mask` measures from: "row", or "column" in masks from before April 2023.
+        angles_from: the axis that `crossfield_mask` measures from: "row" or "column". By default each tile tells.
         return_boundary_mask, return_vertex_mask, return_crossfield_mask: false leaves that column unread.
         return_distance_mask, return_size_mask: true gives the target even if no loss asks for it.
 
@@ -170,17 +171,18 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         input_csv_path: str | os.PathLike[str],
         root_dir: str | os.PathLike[str] | None = None,
         *,
-        angles_from: str = "row",
+        angles_from: str = "auto",
         return_boundary_mask: bool = True,
         return_vertex_mask: bool = True,
         return_crossfield_mask: bool = True,
         return_distance_mask: bool | None = None,
         return_size_mask: bool | None = None,
         n_classes: int = 2,
+        classes: ClassSpec | None = None,
         **options: Any,
     ) -> None:
-        if angles_from not in TANGENTS:
-            raise ValueError(f"angles_from must be 'row' or 'column', not {angles_from!r}")
+        if angles_from not in ("auto", *TANGENTS):
+            raise ValueError(f"angles_from must be 'auto', 'row' or 'column', not {angles_from!r}")
         if n_classes > 2:
             raise ValueError(f"A frame field has one class of objects, so n_classes can't be {n_classes}")
         used = {
@@ -192,26 +194,27 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         }
         self.angles_from = angles_from
         self._optional_columns = [column for column in COLUMNS if used[column] is not False]
-        super().__init__(input_csv_path, root_dir, n_classes=n_classes, **options)
+        super().__init__(input_csv_path, root_dir, n_classes=n_classes, classes=classes, **options)
         self._targets = {
             *FRAME_FIELD,
             *(key for key, column in [("distances", DISTANCE), ("sizes", SIZE)] if used[column]),
         }
 
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
-        return TileLabels(open_classes(mask, image, keep_nodata=True), image, others, self.angles_from)
+        return TileLabels(open_classes(mask, image, keep_nodata=True), image, others)
 
     def _find_sites(self) -> Catalogue:
         found = super()._find_sites()
-        tiles = [site.labels for site in found.sites if isinstance(site.labels, TileLabels)]
-        some_tiles = tiles[:: max(len(tiles) // TILES_FOR_ANGLES, 1)]
-        agreements = attempt_each(some_tiles, TileLabels.angle_agreement, self._problems)
-        as_read, mirrored = sum((each for each in agreements if each is not None), np.zeros(2))
-        # Nothing marks the convention, and the wrong one would teach a wrong field without a sign.
-        if mirrored > 1.2 * as_read:
-            other = "column" if self.angles_from == "row" else "row"
-            raise DataError(
-                f"The angles in {self.index_path} don't follow the boundary masks, but would if they were measured "
-                f"from the {other} axis. Set `angles_from: {other}`."
-            )
-        return found
+        tiles = [site.labels for site in found.sites if isinstance(site.labels, TileLabels) and ANGLE in site.labels.others]
+        stated = None if self.angles_from == "auto" else self.angles_from
+        axis = stated
+        if tiles:
+            shuffled = ([tiles[number]] for number in np.random.default_rng(0).permutation(len(tiles)))
+            votes = (attempt_each(tile, TileLabels.angle_votes, self._problems)[0] for tile in shuffled)
+            axis = usual_axis((each for each in votes if each is not None), self.index_path, stated)
+        return found.then(partial(_measured_from, axis, bool(stated))) if axis else found
+
+
+def _measured_from(axis: str, is_sure: bool, site: Site) -> Site:
+    assert isinstance(site.labels, TileLabels)
+    return replace(site, labels=replace(site.labels, angles_from=axis, axis_is_sure=is_sure))

@@ -22,9 +22,8 @@ from engine.package import PACKAGES, ROOT, source_files
 
 EXTRAS = "albumentations", "mlflow", "psycopg", "transformers"
 SHORT = "trainer.max_steps=2", "trainer.limit_val_batches=1", "model.segmentation_model.encoder_name=tu-test_resnet"
-# Every module must load without the extras, but for those that are only imported to use one.
 IMPORT_ALL = f"""
-import importlib, importlib.util, pkgutil, sys
+import importlib.util, sys
 assert not any(map(importlib.util.find_spec, {EXTRAS}))
 for name in {PACKAGES}:
     package = importlib.import_module(name)
@@ -79,18 +78,16 @@ def main(scratch: Path) -> None:
     run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", "--no-compile", source)
     check_files(site)
 
-    work.mkdir()
-    options = {"cwd": work, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
-    # The demo trains under torchrun, predicts, polygonizes and evaluates.
-    run(environment / "bin/mansard", "demo", *SHORT, **options)
-
-    # Files in the place of numba's cache folders stop root too, as permissions would not.
+    # Files in the place of the cache folders make them unwritable, for root too.
     for name in PACKAGES:
-        shutil.rmtree(site / name / "__pycache__", ignore_errors=True)
         (site / name / "__pycache__").touch()
-    options["env"]["XDG_CACHE_HOME"] = os.devnull
-    run(python, "-c", IMPORT_ALL, **options)
-    print(f"Mansard {__version__} runs outside the checkout, with no extras, and loads from a read-only install.")
+    # Unoptimised loops compile sooner.
+    variables = os.environ | {"XDG_CACHE_HOME": os.devnull, "PYTHONPATH": "", "NUMBA_OPT": "0"}
+    work.mkdir()
+    run(python, "-c", IMPORT_ALL, cwd=work, env=variables)
+    # The demo trains with `torchrun -m engine.train`, predicts, polygonizes and evaluates.
+    run(environment / "bin/mansard", "demo", *SHORT, cwd=work, env=variables)
+    print(f"Mansard {__version__} runs from a read-only install outside the checkout, with no extras.")
 
 
 if __name__ == "__main__":

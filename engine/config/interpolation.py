@@ -13,7 +13,7 @@ from engine.config import yaml_file
 from engine.errors import ConfigError, suggestion
 
 KeyPath = tuple[str, ...]
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
 
 
 def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
@@ -48,10 +48,19 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> None:
 
 
 def _value(text: str, key: str) -> Any:
-    """A shell splits at spaces, so `{a:1}` may stand for `{a: 1}`. Quoted text is left alone."""
-    if text.startswith(("{", "[")):
-        text = re.sub(r"""("[^"]*"|'[^']*'|\$\{[^{}]*\})|([{,]\s*\w+:)(?![/\\])""", lambda m: m[1] or f"{m[2]} ", text)
-    return yaml_file.parse(text, f"The override of {key}")
+    def spaced(node: Any) -> Any:
+        """A shell splits at spaces, so `{a:1}` stands for `{a: 1}`. To YAML it is one key with no value."""
+        if not isinstance(node, dict):
+            return list(map(spaced, node)) if isinstance(node, list) else node
+        block = {}
+        for name, value in node.items():
+            if value is None and ":" in str(name):
+                name, _, rest = name.partition(":")
+                value = yaml_file.parse(rest, f"The override of {key}")
+            block[name] = spaced(value)
+        return block
+
+    return spaced(yaml_file.parse(text, f"The override of {key}"))
 
 
 def _split(key: str) -> KeyPath:
