@@ -43,7 +43,7 @@ def read_target(block: Any, where: str, kinds: Mapping[str, type[Kind]], nearest
     """The arguments of a block that names one of the peer's classes in `kinds`."""
     if not isinstance(block, dict) or "_target_" not in block:
         raise ConfigError(f"{where}: it needs a `_target_`: {', '.join(kinds)}.")
-    name = peer_class(block)
+    name = peer_class(block) or ""
     if name not in kinds:
         raise unsupported(where, str(block["_target_"]), nearest)
     notes.translated(name)

@@ -92,6 +92,8 @@ def _predictor(request: Request, tree: dict[str, Any]) -> "Predictor":
     own_code = {name for name in names if not name.startswith(("models.", "segmentation_models_pytorch."))}
     network = load_network(request.top.checkpoint_path, request.device, trust=own_code, described=_description(tree))
     settings, card = request.settings, network.card
+    if card.task == "polygon_rnn" and not request.top.boxes:
+        raise ConfigError("A PolygonRNN outlines boxes, and doesn't find them. Add `boxes: LAYER`, a vector file.")
     one_probability = len(card.class_names) == 2 or card.finds_objects
     if settings["threshold"] and (not one_probability or card.task in ("polygon_rnn", "classification")):
         log.info("inference_threshold is not used: this model gives its likeliest class.")

@@ -13,6 +13,7 @@ from engine import secrets
 from engine.card import Card
 from engine.config import targets
 from engine.config.peer import weights_file, weights_input
+from engine.config.peer.nearest import refuse_the_rest
 from engine.config.peer.networks import translate_model
 from engine.config.peer.notes import Notes
 from engine.config.peer.weights_file import Saved
@@ -90,7 +91,11 @@ def as_starting_point(path: Path, model: dict[str, Any]) -> tuple[dict[str, Tens
 def _model_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The top level's seg_params and compute_* chose only losses."""
     block = config.get("model")
-    return translate_model({"model": block}, Notes()) if isinstance(block, dict) and "_target_" in block else None
+    if not isinstance(block, dict) or "_target_" not in block:
+        return None
+    ours = translate_model({"model": block}, Notes())
+    refuse_the_rest({"model": ours})
+    return ours
 
 
 def _dataset_in(config: Mapping[str, Any]) -> dict[str, Any]:
