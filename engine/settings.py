@@ -48,7 +48,7 @@ class Settings(Block):
     devices: PositiveInt | Literal["auto"] | list[NonNegativeInt] = "auto"
     strategy: Literal["auto", "ddp"] = "auto"
     sync_batchnorm: bool = False
-    precision: Literal["32", "16", "bf16"] = "32"
+    precision: Literal["32", "16", "bf16", "auto"] = "32"
     compile: bool | Literal["auto"] = "auto"
     compile_model: bool = False
     tf32: bool = True

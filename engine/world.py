@@ -25,6 +25,8 @@ class World:
 
     def __init__(self, settings: Settings) -> None:
         self.device = _choose_device(settings)
+        if settings.precision == "auto":
+            settings.precision = "bf16" if _has_bf16(self.device) else "32"
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
@@ -73,6 +75,13 @@ def _choose_device(settings: Settings) -> torch.device:
     if local_rank >= len(wanted) or wanted[local_rank] not in present:
         raise ConfigError(f"Process {local_rank} has no GPU: devices is {settings.devices}, of {len(present)} here.")
     return torch.device("cuda", wanted[local_rank])
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware. Torch emulates it elsewhere, many times more slowly than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()  # As every processor with AMX does.
 
 
 def _join(device: torch.device) -> None:

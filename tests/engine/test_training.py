@@ -79,6 +79,12 @@ def test_clipping_bounds_the_unscaled_update(line, algorithm, order, precision):
     assert 0.1 < norms[-1] < 100
 
 
+@pytest.mark.parametrize(("has_bf16", "chosen"), [(True, "bf16"), (False, "32")])
+def test_automatic_precision_follows_the_processor(monkeypatch, has_bf16, chosen):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    assert Trainer(accelerator="cpu", precision="auto").settings.precision == chosen
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", torch.float16), ("bf16", torch.bfloat16)])
 def test_half_precision_learns(line, device, precision, dtype):
