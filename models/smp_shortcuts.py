@@ -35,7 +35,7 @@ class QuickUnetBlock(Shortcut, UnetDecoderBlock):
         channels = feature_map.shape[1]
         for_doubled, for_skip = conv.weight.split([channels, conv.in_channels - channels], 1)
         maps = F.conv_transpose2d(feature_map, _merged(for_doubled), conv.bias, stride=2, padding=1)
-        if for_skip.numel():
+        if skip_connection is not None and for_skip.numel():
             maps += conv3x3(skip_connection, for_skip.contiguous(memory_format=torch.channels_last))
         for layer in (*rest, self.conv2, self.attention2):
             maps = layer(maps)
@@ -62,13 +62,13 @@ class QuickSegformerDecoder(Shortcut, SegformerDecoder):
             return super().forward(features)
         size = [side // 4 for side in features[0].shape[2:]]
         shares = fuse.weight.flatten(1).chunk(len(self.mlp_stage), 1)
-        total = None
+        terms = []
         for stage, share, maps in zip(self.mlp_stage, shares, reversed(features), strict=False):
             if maps.shape[2] > size[0]:
                 maps = _resized(maps, size)
             weight, bias = share @ stage.linear.weight, share @ stage.linear.bias
-            maps = _resized(F.conv2d(maps, weight[..., None, None], bias), size)
-            total = maps if total is None else total + maps
+            terms.append(_resized(F.conv2d(maps, weight[..., None, None], bias), size))
+        total = sum(terms[1:], terms[0])
         for layer in rest:
             total = layer(total)
         return total

@@ -13,6 +13,7 @@ from engine.prediction.exporters import AnySize, torch_export, trace
 from engine.prediction.graph import streamlined
 from engine.prediction.network import METADATA_KEY, Network, onnx_network
 from imagery.tiling import STRIDE
+from models import speed_up
 
 LARGE_WINDOW = 1024
 USUAL_CROP = 256
@@ -40,6 +41,7 @@ class Converter:
             multiple, window = self._probe(bundle.multiple, crop)
             self.module = AnySize(self.module, multiple, takes_one_size=multiple == window).eval()
             self._sizes = [(min(height, window), min(width, window)) for height, width in ((59, 91), (131, 45))]
+        speed_up(self.module)
         channels = self._run(self._noise(1, *self._sizes[0])).shape[1]
         self._network = Network(self._run, card, _output_names(bundle, channels), window, "PyTorch on cpu")
 

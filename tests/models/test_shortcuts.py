@@ -36,7 +36,7 @@ def seeded():
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Tiny layers take the shortcuts too."""
-    monkeypatch.setattr(winograd, "_pays", lambda *_, **__: True)
+    monkeypatch.setattr(winograd, "pays", lambda *_, **__: True)
     monkeypatch.setattr(smp_shortcuts, "FEWEST_PIXELS", 0)
 
 
@@ -77,18 +77,27 @@ def test_winograd_is_a_convolution(shape, wanted):
     )
     leaves = [given[index].requires_grad_() for index in wanted]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_pays", lambda *_, **__: True)
+        patch.setattr(winograd, "pays", lambda *_, **__: True)
         ours = with_gradients(winograd.convolve(*given), leaves)
     torch.testing.assert_close(ours, with_gradients(F.conv2d(*given, padding=1), leaves), rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("shape", [(3, 64, 47, 50), (2, 32, 64, 64), (8, 256, 8, 8)])
+@pytest.mark.parametrize("shape", [(3, 72, 40, 41), (1, 72, 99, 90), (1, 32, 128, 96), (8, 256, 8, 8)])
 def test_float32_rounds_about_as_a_direct_convolution_does(shape):
     exact = channels_last(*shape).relu().requires_grad_(), channels_last(shape[1], shape[1], 3, 3).requires_grad_()
     rounded = [each.detach().float().requires_grad_() for each in exact]
     truth = with_gradients(F.conv2d(*exact, padding=1), exact)
     for ours, true in zip(with_gradients(winograd.convolve(*rounded), rounded), truth, strict=True):
         assert (ours - true).norm() < 3e-6 * true.norm()
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2)])
+def test_tiny_maps_are_convolved_by_a_matrix_product(size):
+    plain, quick = pair(nn.Conv2d(128, 130, 3, padding=1).double())
+    maps = channels_last(3, 128, *size).requires_grad_()
+    ours, theirs = (with_gradients(layer(maps).relu_(), [maps, *layer.parameters()]) for layer in (quick, plain))
+    torch.testing.assert_close(ours, theirs)
+    assert "ConvolutionBackward0" not in steps_behind(ours[0])
 
 
 def test_gradients_of_gradients(at_any_size):

@@ -74,6 +74,17 @@ def test_a_frame_field_export_equals_pytorch_at_any_size(tmp_path, checkpoint, n
     assert operators.count("DepthToSpace") == 5 and "Resize" not in operators
 
 
+def test_a_segformer_decoder_exports_with_its_linear_steps_merged(checkpoint, noise):
+    config = {"_target_": "segmentation_models_pytorch.Segformer", "encoder_name": "tu-test_resnet", "classes": 3}
+    source = checkpoint(config | {"encoder_weights": None, "decoder_segmentation_channels": 8})
+    content = conversion.Converter(load_bundle(source)).onnx(patient=False)
+    image = noise(96, 160)[None].astype(np.float32)
+    expected = load_bundle(source).network()(torch.from_numpy(image)).detach()
+    np.testing.assert_allclose(conversion.onnx_network(content, "it").run(image), expected, atol=1e-5)
+    # The plain decoder turns each stage into rows and back. The one that is left is the softmax's.
+    assert [node.op_type for node in onnx.load_from_string(content).graph.node].count("Transpose") <= 1
+
+
 def test_exports_are_cached_by_content(tmp_path, checkpoint, noise, monkeypatch):
     image, path = noise(9, 9), checkpoint()
     first = Predictor(path).maps(image)
