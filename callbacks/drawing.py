@@ -108,19 +108,22 @@ def draw_tags(canvas: Image.Image, texts: Sequence[str], centres: np.ndarray) ->
         draw.text((x, y), text, "white", font, "mm", stroke_width=1, stroke_fill="black")
 
 
-def sheet(panels: Mapping[str, np.ndarray], legend: Legend) -> np.ndarray:
+def sheet(panels: Mapping[str, np.ndarray], legend: Legend, per_row: int | None = None) -> np.ndarray:
     """Pictures of one size side by side under their titles, with a legend below."""
+    per_row = min(per_row or len(panels), len(panels))
     height, width = next(iter(panels.values())).shape[:2]
     font = _font()
     pitch = max(width, *(round(font.getlength(title)) for title in panels)) + _MARGIN
     entry = max((round(font.getlength(_one_line(name))) for name, _ in legend), default=0) + 2 * _LINE
-    total = _MARGIN + max(pitch * len(panels), entry)
-    across, top = (total - _MARGIN) // entry, _LINE + height + 2 * _MARGIN
+    total = _MARGIN + max(pitch * per_row, entry)
+    row_pitch = _LINE + height + _MARGIN
+    across, top = (total - _MARGIN) // entry, _MARGIN + -(-len(panels) // per_row) * row_pitch
     canvas = Image.new("RGB", (total, top + -(-len(legend) // across) * _LINE + _MARGIN), "white")
     draw = ImageDraw.Draw(canvas)
     for index, (title, picture) in enumerate(panels.items()):
-        draw.text((_MARGIN + index * pitch, _MARGIN), title, "black", font)
-        canvas.paste(Image.fromarray(picture), (_MARGIN + index * pitch, _MARGIN + _LINE))
+        x, y = _MARGIN + index % per_row * pitch, _MARGIN + index // per_row * row_pitch
+        draw.text((x, y), title, "black", font)
+        canvas.paste(Image.fromarray(picture), (x, y + _LINE))
     for index, (name, colour) in enumerate(legend):
         x, y = _MARGIN + index % across * entry, top + index // across * _LINE
         draw.rectangle((x, y + 1, x + 14, y + 15), colour, "black")

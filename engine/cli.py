@@ -16,6 +16,7 @@ from engine.package import PACKAGES, ROOT
 
 COMMANDS = {
     "init": "look at images and labels, and write a config for them",
+    "prepare": "cut scenes and labels into tiles, masks and an index",
     "train": "train a model from a YAML config",
     "predict": "turn scenes into maps and polygons",
     "polygonize": "turn saved maps, or any mask, into polygons",

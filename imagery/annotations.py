@@ -115,10 +115,29 @@ def read_annotations(path: str) -> tuple[list[Annotation], tuple[int, int] | Non
     annotations = []
     for number, entry in enumerate(entries, 1):
         with reading(f"{path}, object {number}"):
-            shape = polygon_of(entry["polygon"]) if "polygon" in entry else box_of(entry["bbox"])
+            shape = _listed_shape(entry) if "polygon" in entry else box_of(entry["bbox"])
             value = text_of(entry, "class") if "class" in entry else FOREGROUND
             annotations.append(Annotation(shape, as_value(value)))
     return with_area(annotations, path), size
+
+
+def polygon_entry(shape: shapely.Geometry) -> dict[str, Any]:
+    """A shape as a polygon list holds it. The format has one ring an object, so `pieces` and `holes` are ours."""
+    parts = [shape] if isinstance(shape, shapely.Polygon) else sorted(shape.geoms, key=lambda part: -part.area)
+    largest, *pieces = (_corners(part.exterior) for part in parts)
+    more = {"pieces": pieces, "holes": [_corners(ring) for part in parts for ring in part.interiors]}
+    return {"polygon": largest, **{key: rings for key, rings in more.items() if rings}}
+
+
+def _corners(ring: shapely.LinearRing) -> list[list[float]]:
+    return shapely.get_coordinates(ring)[:-1].tolist()
+
+
+def _listed_shape(entry: dict[str, Any]) -> shapely.Geometry:
+    shape = polygon_of(entry["polygon"])
+    for ring in (*entry.get("pieces", ()), *entry.get("holes", ())):
+        shape ^= polygon_of(ring)
+    return shape
 
 
 def text_of(entry: dict[str, Any], key: str) -> str:

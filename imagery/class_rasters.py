@@ -1,6 +1,7 @@
 """Rasters of class values, read as whole numbers and never blended."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,13 @@ from .sources import SourceLike, one_source
 IGNORE = 255
 # In a window of a class raster, whose own values may include 255 and -1: no data.
 NO_LABEL = -(2**31)
+
+
+def storage_for(values: Collection[int]) -> tuple[str, int]:
+    """The smallest type for a raster of these class values that has a value to spare for nodata, and that value."""
+    low, high = min(values), max(values)
+    dtype = "int32" if low < 0 or high >= 2**16 - 1 else "uint16" if high >= 255 else "uint8"
+    return dtype, int(np.iinfo(dtype).max)
 
 
 def open_classes(source: SourceLike, like: Raster | Grid | None = None, *, keep_nodata: bool = False) -> "ClassRaster":
@@ -52,6 +60,8 @@ class ClassRaster:
     grid: Grid
     nodata: float | None
     keep_nodata: bool
+    # All of it, if it has been read ahead.
+    held: np.ndarray | None = None
 
     @property
     def name(self) -> str:
@@ -73,6 +83,23 @@ class ClassRaster:
         if inside.height and inside.width:
             labels[inside.slices_in(window)] = self._read_inside(inside)
         return labels
+
+    def read_compactly(self, window: Window) -> np.ndarray:
+        """As `read`, but as bytes where the file holds nothing else, which is many times quicker. Don't change them."""
+        if not self._is_plain_bytes or not window.lies_in(self.grid):
+            return self.read(*window)
+        if self.held is None:
+            return self.file.read([1], window)[0]
+        return self.held[window.row : window.row + window.height, window.col : window.col + window.width]
+
+    def read_ahead(self) -> "ClassRaster":
+        whole = window_of(self.grid, 0, 0, None, None)
+        return replace(self, held=self.read_compactly(whole)) if self._is_plain_bytes else self
+
+    @cached_property
+    def _is_plain_bytes(self) -> bool:
+        has_gaps = self.file.has_mask_band or (self.nodata is not None and not self.keep_nodata)
+        return self.file.dtypes == ("uint8",) and not has_gaps and self._is_aligned
 
     @cached_property
     def _is_aligned(self) -> bool:

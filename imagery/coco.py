@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import shapely
 
-from .annotations import Annotation, box_of, polygon_of, read_json, reading, text_of, with_area
+from .annotations import Annotation, box_of, polygon_entry, polygon_of, read_json, reading, text_of, with_area
 from .classes import Value, as_value
 from .errors import DataError
-from .objects import traced
+from .objects import Objects, traced
 
 
 @dataclass
@@ -48,6 +48,18 @@ def read_coco(path: str) -> tuple[dict[Value, str], list[CocoImage]]:
                 raise DataError(f"{path}: annotation {entry.get('id')} is of the image {number}, which is not listed.")
             images[number].entries.append(entry)
     return categories, list(images.values())
+
+
+def coco_entry(shape: shapely.Geometry, height: int, width: int) -> dict[str, Any]:
+    """The shape's part of an annotation. COCO's polygons have no holes, so a shape with any becomes a mask."""
+    rings, (left, top, right, bottom) = polygon_entry(shape), shape.bounds
+    outline: object = [np.ravel(ring).tolist() for ring in (rings["polygon"], *rings.get("pieces", ()))]
+    if "holes" in rings:
+        pixels = Objects.of([shape]).masks(height, width)[0].ravel("F")
+        changes = np.flatnonzero(np.diff(pixels, prepend=0))
+        outline = {"size": [height, width], "counts": np.diff([0, *changes, pixels.size]).tolist()}
+    box = [round(value, 3) for value in (left, top, right - left, bottom - top)]
+    return {"segmentation": outline, "area": round(shape.area, 3), "bbox": box, "iscrowd": 0}
 
 
 def _size(image: dict[str, Any]) -> tuple[int, int] | None:

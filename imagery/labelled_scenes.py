@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -32,7 +32,7 @@ class LabelledScenes:
 
     def __init__(
         self,
-        images: SourceLike | Sequence[SourceLike],
+        images: SourceLike | Iterable[SourceLike],
         labels: File | Sequence[File],
         query: Query,
         area: Polygons | None = None,
@@ -81,10 +81,12 @@ class LabelledScenes:
             stem, suffix = os.path.splitext(path)
             yield from [path, f"{stem}.dbf", f"{stem}.prj"] if suffix == ".shp" else [path]
 
-    def find_sites(self, open_image: Callable[[Source], Raster], problems: list[str] | None = None) -> Catalogue:
-        """The images on their files' own grids, each cut to its labelled ground."""
+    def find_sites(
+        self, open_image: Callable[[Source], Raster], problems: list[str] | None = None, whole: bool = False
+    ) -> Catalogue:
+        """The images on their files' own grids, each cut to its labelled ground. `whole` opens every one now."""
         found = Catalogue.of([image.path for image in self.images], partial(self._open_site, open_image), problems)
-        if any(map(is_table, self.label_files)):
+        if whole or any(map(is_table, self.label_files)):
             found = found.whole()
         self._note_bounds(found)
         if self._shared and found.sites:

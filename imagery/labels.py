@@ -57,6 +57,15 @@ class Labels(ABC):
         """Whatever, besides the files, decides what the labels say."""
         return None
 
+    @property
+    def bytes_per_pixel(self) -> int:
+        """What `read_ahead` holds at most."""
+        return 0
+
+    def read_ahead(self) -> "Labels":
+        """The same labels, with as much in memory as is cheap to hold."""
+        return self
+
     def check(self, window: Window) -> None:  # noqa: B027
         """Read whatever `mask` does not."""
 
@@ -72,20 +81,27 @@ class RasterLabels(Labels):
         return self.raster.name
 
     def on(self, grid: Grid) -> "RasterLabels":
-        return replace(self, raster=replace(self.raster, grid=grid))
+        return self if grid == self.raster.grid else replace(self, raster=replace(self.raster, grid=grid, held=None))
+
+    @property
+    def bytes_per_pixel(self) -> int:
+        return 1
+
+    def read_ahead(self) -> "RasterLabels":
+        return replace(self, raster=self.raster.read_ahead())
 
     def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
-        values = self.raster.read(*window)
+        values = self.raster.read_compactly(window)
         values = values.ravel() if outside is None else values[~outside]
         changes = values[1:][values[1:] != values[:-1]]  # Far fewer to sort.
         return {*values[:1].tolist(), *np.unique(changes).tolist()} - {NO_LABEL, self.raster.nodata}
 
     def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
-        values, nodata = self.raster.read(*window), self.raster.nodata
-        if nodata is not None and nodata not in classes.indices:
-            values[values == nodata] = NO_LABEL
+        values, nodata = self.raster.read_compactly(window), self.raster.nodata
+        if nodata is not None and nodata not in classes.indices and (gaps := values == nodata).any():
+            outside = gaps if outside is None else gaps | outside
         if outside is not None:
-            values[outside] = NO_LABEL
+            values = np.where(outside, np.int64(NO_LABEL), values)
         return classes.index(values, self.name)
 
     def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
@@ -177,6 +193,7 @@ class VectorLabels(Labels):
     query: Query
     grid: Grid
     shared: SharedLayers | None = None
+    min_area: float = 0  # In square pixels. Smaller polygons are left out.
 
     @cached_property
     def layer(self) -> Layer:
@@ -205,18 +222,21 @@ class VectorLabels(Labels):
     def values(self, window: Window, outside: np.ndarray | None) -> set[Value]:
         return set(self.layer.values or ()) if self.query.field else set()
 
-    def _shapes(self, window: Window, classes: Classes) -> Shapes:
+    def shapes(self, window: Window, classes: Classes) -> Shapes:
+        """The polygons in and around a window, each with its class index."""
         shapes = _near(self, window)
+        if self.min_area:
+            shapes = shapes.where(shapely.area(shapes.geometries()) >= self.min_area)
         return shapes._replace(values=self.layer.table(classes)[shapes.values])
 
     def objects(self, window: Window, classes: Classes) -> Shapes:
-        shapes = self._shapes(window, classes)
+        shapes = self.shapes(window, classes)
         return shapes.where((shapes.values != 0) & (shapes.values != IGNORE))
 
     def mask(self, window: Window, classes: Classes, outside: np.ndarray | None) -> np.ndarray:
         # Between objects lies background. Between land-cover polygons lies ground that nobody labelled.
         gaps = 0 if classes.names[0] == BACKGROUND or not self.query.field else IGNORE
-        mask = self._shapes(window, classes).fill(np.full(window[2:], gaps, np.uint8))
+        mask = self.shapes(window, classes).fill(np.full(window[2:], gaps, np.uint8))
         if outside is not None:
             mask[outside] = IGNORE
         return mask

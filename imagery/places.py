@@ -87,10 +87,10 @@ def _by_frame(sites: Sequence[Site]) -> dict[CRS | str | None, list[Site]]:
 
 
 def _gathered(grounds: dict[CRS | None, np.ndarray], crs: CRS | None) -> np.ndarray:
-    return np.concatenate([np.empty(0, object), *(_moved(polygons, own, crs) for own, polygons in grounds.items())])
+    return np.concatenate([np.empty(0, object), *(moved(polygons, own, crs) for own, polygons in grounds.items())])
 
 
-def _moved(polygons: np.ndarray, source: CRS | None, target: CRS | None) -> np.ndarray:
+def moved(polygons: np.ndarray, source: CRS | None, target: CRS | None) -> np.ndarray:
     if source == target:
         return polygons
     # Straight sides bend in another CRS, and far ground may have no place in it.

@@ -22,6 +22,7 @@ from .rasters import Raster
 from .redaction import redact
 from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
+from .soft_targets import HARD, SOFT, SoftLabels
 from .targets import FRAME_FIELD
 from .tile_index import read_index, read_weights
 from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, VERTEX, TileLabels
@@ -194,6 +195,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         }
         self.angles_from = angles_from
         self._optional_columns = [column for column in COLUMNS if used[column] is not False]
+        self._optional_columns += [SOFT] if HARD <= set(self._optional_columns) else []
         super().__init__(input_csv_path, root_dir, n_classes=n_classes, classes=classes, **options)
         self._targets = {
             *FRAME_FIELD,
@@ -201,7 +203,10 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         }
 
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
-        return TileLabels(open_classes(mask, image, keep_nodata=True), image, others)
+        raster = open_classes(mask, image, keep_nodata=True)
+        if SOFT in others:
+            return SoftLabels(raster, image, {column: file for column, file in others.items() if column not in HARD})
+        return TileLabels(raster, image, others)
 
     def _find_sites(self) -> Catalogue:
         found = super()._find_sites()

@@ -4,6 +4,7 @@ import numpy as np
 
 from callbacks.drawing import class_colours
 from engine.prediction.network import Network
+from imagery.class_rasters import storage_for
 from polygonizers.maps import FIELD_BANDS
 
 # Maps are stored in a byte: 0 to 254 span a probability's 0..1, or the frame field's −2..2.
@@ -32,10 +33,7 @@ class Legend:
             raise ValueError(f"the threshold must lie between 0 and 1, not {threshold}")
         self.threshold = 0.5 if threshold is None else threshold
 
-        # The smallest type that has a value to spare for nodata.
-        low, high = min(self.classes), max(self.classes)
-        self.dtype = "int32" if low < 0 or high >= 2**16 - 1 else "uint16" if high >= 255 else "uint8"
-        self.nodata = int(np.iinfo(self.dtype).max)
+        self.dtype, self.nodata = storage_for(self.classes)
         self._values = np.array(card.label_values, self.dtype)
 
         fields = 4 * self.has_field

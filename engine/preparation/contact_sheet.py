@@ -1,0 +1,58 @@
+"""Some tiles with their masks drawn on them, read back from the files, to show labels that are out of place."""
+
+import numpy as np
+from PIL import Image
+
+from callbacks import drawing
+from engine.preparation.folder import Folder
+from engine.preparation.indexes import Row
+from engine.preparation.records import IMAGE, MASK
+from imagery import IGNORE, open_classes, open_raster
+from imagery.classes import BACKGROUND, Classes
+from imagery.labels import RasterLabels
+from imagery.preprocessing import evenly_spaced
+from imagery.raster_file import Window
+
+CONTACT_SHEET = "contact_sheet.png"
+PANELS, ACROSS = 12, 4
+SIDE = 256  # Never reduced: a shift of two pixels must show.
+LONGEST_TITLE = 28
+
+
+def write_contact_sheet(folder: Folder, rows: list[Row], classes: Classes) -> None:
+    rows = [(scene, tile) for scene, tile in rows if tile.class_count != 1] or rows
+    colours = drawing.class_colours(len(classes.names) + 1)
+    has_background = classes.names[0] == BACKGROUND
+    colours = colours[:-1] if has_background else colours[1:]
+    panels = {
+        f"{number}. {tile.name[-LONGEST_TITLE:]}": _panel(folder, scene.cells(tile), classes, colours)
+        for number, (scene, tile) in enumerate(evenly_spaced(rows, PANELS), 1)
+    }
+    legend = [*zip(classes.names, colours, strict=True), ("ignored", drawing.IGNORED)][has_background:]
+    with folder.replacing(CONTACT_SHEET) as draft:
+        Image.fromarray(drawing.sheet(panels, legend, ACROSS)).save(draft, "png", compress_level=1)
+
+
+def _panel(folder: Folder, cells: dict[str, str], classes: Classes, colours: list[drawing.Colour]) -> np.ndarray:
+    """The piece of a tile with the most outlines."""
+    image = open_raster(folder.path / cells[IMAGE], expand_palette=True)
+    labels = RasterLabels(open_classes(folder.path / cells[MASK], image, keep_nodata=True))
+    as_saved = Classes(classes.names, {value: index for index, value in enumerate(classes.label_values)})
+    pieces = evenly_spaced(list(Window(0, 0, image.height, image.width).pieces(SIDE)), 4)
+    masks = {piece: labels.mask(piece, as_saved, None) for piece in pieces}
+    piece, mask = max(masks.items(), key=lambda item: np.count_nonzero(_borders(item[1])))
+
+    photo, mask = (
+        drawing.enlarge(each, SIDE) for each in (drawing.true_colour(image.read(*piece), image.band_names), mask)
+    )
+    opacity = np.where(mask == IGNORE, 0.7, np.where(_borders(mask), 0.9, 0.15))
+    opacity[(mask == 0) & (classes.names[0] == BACKGROUND)] = 0
+    painted = photo + (drawing.class_map(mask, colours) - photo.astype(np.float32)) * opacity[..., None]
+    panel = np.full((SIDE, SIDE, 3), 255, np.uint8)
+    panel[: len(mask), : mask.shape[1]] = painted[:SIDE, :SIDE]
+    return panel
+
+
+def _borders(mask: np.ndarray) -> np.ndarray:
+    wide = np.pad(mask, 1, "edge")
+    return (wide[2:, 1:-1] != mask) | (wide[:-2, 1:-1] != mask) | (wide[1:-1, 2:] != mask) | (wide[1:-1, :-2] != mask)

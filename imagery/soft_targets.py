@@ -1,0 +1,70 @@
+"""Frame-field targets as they were drawn, with antialiased outlines, which masks of 0 and 255 can't hold.
+
+A file has four bands of bytes: interior, edge and vertex as 255ths, and the edge's angle from the row axis.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from .angle_masks import ROW, TANGENTS
+from .classes import Classes
+from .errors import DataError
+from .labels import MaskReader
+from .pixel_loops import tangent_field
+from .raster_file import RasterFile, Window, window_of
+from .resampling import read_nearest
+from .tile_labels import ANGLE, BOUNDARY, VERTEX, TileLabels
+
+SOFT = "soft_targets"
+# The columns that it stands in for.
+HARD = frozenset({BOUNDARY, VERTEX, ANGLE})
+
+
+def soft_bytes(targets: dict[str, np.ndarray]) -> np.ndarray:
+    maps, (down, across) = targets["gt_polygons_image"], targets["gt_field"]
+    stored = np.zeros((4, *down.shape), np.uint8)
+    stored[:3] = np.rint(np.minimum(maps, 1) * np.float32(255))
+    edge = stored[1] > 0
+    # A wall has no front or back, so π is 0.
+    stored[3][edge] = np.rint(np.arctan2(across[edge], down[edge]) * (255 / np.pi)) % 255
+    return stored
+
+
+@dataclass(frozen=True, eq=False)
+class SoftLabels(TileLabels):
+    stored: np.ndarray | None = None  # The whole file, if it has been read ahead.
+
+    @cached_property
+    def _file(self) -> RasterFile:
+        file = RasterFile(self.others[SOFT])
+        if (file.dtypes, file.grid.height, file.grid.width) != (("uint8",) * 4, self.image.height, self.image.width):
+            raise DataError(f"{file.name} must have four bands of bytes, of the size of {self.image.name}")
+        return file
+
+    def read_ahead(self) -> "SoftLabels":
+        whole = window_of(self.raster.grid, 0, 0, None, None)
+        return replace(self, raster=self.raster.read_ahead(), stored=self._read_inside(whole))
+
+    def _read_inside(self, window: Window) -> np.ndarray:
+        if self.stored is not None:
+            return self.stored[:, *window.slices_in(Window(0, 0, 0, 0))]
+        if self.raster.grid == self.image.grid:
+            return self._file.read(range(1, 5), window)
+        bands = (partial(self._read_band, index) for index in range(1, 5))
+        return np.stack([read_nearest(read, self.image.grid, self.raster.grid, window, 0) for read in bands])
+
+    def _read_band(self, index: int, window: Window) -> np.ndarray:
+        return self._file.read([index], window)[0]
+
+    def frame_field(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
+        stored, inside = np.zeros((4, *window[2:]), np.uint8), window.clipped(self.raster.grid)
+        if inside.height and inside.width:
+            stored[:, *inside.slices_in(window)] = self._read_inside(inside)
+        field = tangent_field(stored[1] > 0, stored[3], TANGENTS[ROW])
+        return {"gt_polygons_image": stored[:3] / np.float32(255), "gt_field": field}
+
+    def check(self, window: Window) -> None:
+        super().check(window)
+        self._read_inside(window.clipped(self.raster.grid))
