@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import AUROC
 
+from callbacks import ModelCheckpoint
 from engine import Event, Schedule, Task, Trainer, on, world
 from engine.tasks import SegmentationTask
 
@@ -21,7 +22,7 @@ class WithSpare(nn.Linear):
         self.never_used = nn.Linear(2, 2)
 
 
-def fit(samples, batch_size, handlers=(), schedules=(), **settings):
+def fit(samples, batch_size, handlers=(), schedules=(), resume_from=None, **settings):
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(samples, 3), torch.randn(samples, 1))
     task = Task(WithSpare(), nn.MSELoss())
@@ -31,6 +32,7 @@ def fit(samples, batch_size, handlers=(), schedules=(), **settings):
         DataLoader(data, 2),
         optimizer=torch.optim.SGD(task.parameters(), 0.1),
         schedules=schedules,
+        resume_from=resume_from,
     )
 
 
@@ -75,5 +77,11 @@ def jobs(ranks):
 
 if __name__ == "__main__":
     results, rank = jobs(int(sys.argv[1]))
+    fit(
+        36,
+        2,
+        [ModelCheckpoint(), on(Event.OPTIMIZER_STEP, every=2)(lambda state: state.stop())],
+        output_dir=sys.argv[2],
+    )
     torch.save(results, Path(sys.argv[2]) / f"{rank}.pt")
     world.leave()

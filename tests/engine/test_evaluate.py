@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pyogrio
@@ -80,6 +81,22 @@ def test_windows_add_up_to_what_scikit_learn_gives(raster, run, monkeypatch):
     assert scores["iou"] == pytest.approx(metrics.jaccard_score(truth[both], found[both], average="macro"))
     assert scores["unpredicted_pixels"] == ((truth != -9999) & (found == -9999)).sum()
     assert "no data on" in run.warnings
+
+
+def test_a_map_ten_times_larger_needs_no_more_memory(raster, run, monkeypatch):
+    monkeypatch.setattr(pixels, "WINDOW", 256)
+
+    def peak(width):
+        path = raster(f"{width}.tif", np.random.default_rng(0).integers(1, 4, (512, width)))
+        tracemalloc.start()
+        try:
+            assert run(path, path)["iou"] == 1
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(256)  # Imports count too.
+    assert peak(5120) < 1.2 * peak(512)
 
 
 def test_two_perfect_classes_of_five(raster, run, capsys):

@@ -13,9 +13,14 @@ def alone():
 
 
 @pytest.fixture(scope="module")
-def ranks(torchrun, tmp_path_factory):
+def folder(torchrun, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torchrun(3, SCRIPT, 3, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
     return [torch.load(folder / f"{rank}.pt") for rank in range(3)]
 
 
@@ -45,3 +50,9 @@ def test_ranks_draw_apart_but_stop_and_cut_the_rate_together(ranks):
     mean = 3 * (2 * (len(ranks) - 1) - 0.5) / len(ranks)
     for rank in ranks:
         assert rank["ending"] == (3, "the last rank says so", pytest.approx(mean), pytest.approx(1e-3))
+
+
+def test_one_process_finishes_the_epoch_of_three_and_says_that_it_is_not_exact(folder, caplog):
+    state = runpy.run_path(str(SCRIPT))["fit"](36, 2, resume_from=folder / "checkpoints/last.ckpt", max_epochs=1)
+    assert (state.epoch, state.step) == (1, 2 + 12)  # Two steps of three batches, and the other twelve one by one.
+    assert "not exact" in caplog.text and "was 3 and is 1" in caplog.text
