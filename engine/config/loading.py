@@ -39,7 +39,7 @@ class Document:
     def resolved(self, mask: Callable[[str], str] = str) -> Tree:
         """`mask` may turn `${...}` into `@{...}@`, which keeps it from being resolved."""
         tree = interpolation.resolve(interpolation.map_text(self._tree, mask), self._now)
-        tree = interpolation.map_text(tree, lambda text: re.sub(r"@\{(.*?)\}@", r"${\1}", text))
+        tree = interpolation.map_text(tree, lambda text: re.sub(r"@\{((?:oc\.env|now):.*?)\}@", r"${\1}", text))
         for keys, value in interpolation.walk(tree):
             if keys and secrets.is_secret_key(keys[-1]) and isinstance(value, str) and "${" not in value:
                 secrets.remember(value)

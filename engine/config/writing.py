@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import yaml
@@ -35,8 +36,9 @@ def converted(document: Document) -> str:
 
 def _short_tree(document: Document, notes: Notes) -> Tree:
     portable = None
-    with suppress(ConfigError):
-        portable = document.translated(document.resolved(_keep_open), Notes())
+    for read in document.storable, partial(document.resolved, _keep_open):  # The second keeps more, if it works.
+        with suppress(ConfigError):
+            portable = document.translated(read(), Notes())
     try:
         resolved = document.resolved()
     except ConfigError:  # The variables need not be set on this machine.

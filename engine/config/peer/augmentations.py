@@ -70,7 +70,7 @@ def _update(block: Block, notes: Notes) -> None:
         notes.differs(f"albumentations' {name} no longer has {_GONE[name]}: add an Affine for it.")
     if block != before:
         notes.translated(class_of(before))
-    discard(block, [key for key in ("fill", "fill_mask") if block.get(key) is None], name, notes)
+    discard(block, ["eps", *(key for key in ("fill", "fill_mask") if block.get(key) is None)], name, notes)
 
 
 def _flip(block: Block) -> None:

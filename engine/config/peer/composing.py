@@ -13,7 +13,7 @@ from engine.errors import ConfigError, suggestion
 
 MAX_FILES = 200
 _SUFFIXES = ".yaml", ".yml"
-_PACKAGE = re.compile(r"\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
+_PACKAGE = re.compile(r"\ufeff?(?:\s*#[^\r\n]*[\r\n])*?\s*#\s*@package\s+(\S+)")
 _SELF = "_self_"
 Keys = tuple[str, ...]
 
@@ -35,8 +35,9 @@ def compose(path: Path, overrides: Sequence[str]) -> tuple[Block, list[str]]:
     """The file merged with those that it lists, and the overrides that choose no file."""
     tree = yaml_file.read(path)
     composer = _Composer(path.parent, overrides)
-    own = tree.pop("defaults", None)
-    parts = composer.expand(tree, own, path, "", (), composer.added())
+    is_own_key = any(keys[:1] == ("defaults",) for keys in interpolation.references(tree))
+    lines = None if is_own_key else tree.pop("defaults", None)
+    parts = composer.expand(tree, lines, path, "", (), composer.added())
     merged: Block = {}
     for part in parts:
         merged = _merge(merged, part)

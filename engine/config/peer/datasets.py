@@ -7,7 +7,7 @@ from engine.config.peer.networks import draws_polygons
 from engine.config.peer.notes import Notes, peer_class
 from engine.errors import ConfigError
 
-_DATASETS = (
+DATASETS = (
     "SegmentationDataset",
     "FrameFieldSegmentationDataset",
     "ObjectDetectionDataset",
@@ -22,7 +22,7 @@ def translate_datasets(tree: Block, notes: Notes) -> None:
     for where, dataset in _datasets(tree):
         if "object_detection" in dataset or "polygon_rnn" in dataset:
             _join_children(dataset, where, tree, notes)
-        elif (name := peer_class(dataset)) in _DATASETS:
+        elif (name := peer_class(dataset)) in DATASETS:
             retarget(dataset, f"imagery.{name}", notes)
             if name == "PolygonRNNDataset":
                 _move_to_model(dataset, where, tree, notes)

@@ -62,15 +62,15 @@ def our_monitor(name: Any, tree: Block, notes: Notes) -> Any:
     if not (match := _MONITOR.fullmatch(str(name))):
         return name
     words = re.sub("^(Binary|Multiclass)", "", match["last"] or match["first"])
-    score = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower()
+    score = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower() if words[:1].isupper() else words
     listed = {class_of(each).removeprefix("Binary").removeprefix("Multiclass") for each in as_list(tree.get("metrics"))}
     phase = _PHASES[match["before"] or match["after"]]
     # A listed metric may have settings of its own, but covers only validation.
     if phase != "val" or score.title().replace("_", "") not in listed:
         score = _SCORES.get(score, score)
-    if score == "iou" and finds_objects(tree.get("model")) and not draws_polygons(tree["model"]):
-        notes.differs(f"a detector is judged by ap_50/val in place of {name}, which also counts false boxes.")
-        score = "ap_50"
+    if score == "iou" and finds_objects(tree.get("model")) and class_of(tree["model"]) != "PolygonRNN":
+        score = "mask_ap_50" if draws_polygons(tree["model"]) else "ap_50"
+        notes.differs(f"{name} is replaced by {score}/val, which also counts the objects that are missed or false.")
     ours = f"{'step_' * (match['unit'] == '_step' and score == 'loss')}{score}/{phase}"
     if ours != name:
         notes.translated(f"{name} (now {ours})")

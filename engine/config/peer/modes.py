@@ -24,6 +24,8 @@ _KEYS_OF_JOBS = {
 def mode_of(tree: Block) -> str:
     mode, known = str(tree.get("mode") or TRAIN).replace("_", "-"), (TRAIN, *_JOBS, VALIDATE)
     if mode not in known:
+        if any(keys[:1] == ("mode",) for keys in interpolation.references(tree)):
+            return TRAIN  # It is a key of the user's own.
         hint = suggestion(mode, known) or f" The modes are {', '.join(known)}."
         raise ConfigError(f"mode: there is no {tree['mode']!r}.{hint}")
     return mode

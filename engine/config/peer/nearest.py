@@ -1,10 +1,14 @@
 """For a target of the peer or Lightning that has no translation, the nearest thing that we have."""
 
+import difflib
 import re
 
-from engine.config.peer.blocks import Block, target_of
+import callbacks
+from engine.config.peer.blocks import Block, class_of, target_of
+from engine.config.peer.datasets import DATASETS
 from engine.config.peer.handlers import LIGHTNING
 from engine.config.peer.notes import PACKAGE, unsupported
+from engine.config.peer.objective import LOSSES
 from engine.config.targets import blocks_in
 
 # The first pattern that is found in "<key> <class name>" wins.
@@ -40,5 +44,11 @@ _NEAREST = {
 def refuse_the_rest(tree: Block) -> None:
     for block, where in blocks_in(tree, ""):
         if (target := target_of(block)).startswith((PACKAGE, *LIGHTNING)):
-            text = f"{where} {target.rpartition('.')[2]}"
-            raise unsupported(where, target, next(ours for found, ours in _NEAREST.items() if re.search(found, text)))
+            raise unsupported(where, target, _nearest(where, class_of(block)))
+
+
+def _nearest(where: str, name: str) -> str:
+    packages = {"callbacks": callbacks.__all__, "losses": LOSSES, "imagery": DATASETS, "models": ["FrameFieldModel"]}
+    known = {each: f"{package}.{each}" for package, names in packages.items() for each in names}
+    misspelt = [known[each] for each in difflib.get_close_matches(name, known, n=1, cutoff=0.9)]
+    return (misspelt or [ours for pattern, ours in _NEAREST.items() if re.search(pattern, f"{where} {name}")])[0]

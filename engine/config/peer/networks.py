@@ -39,6 +39,8 @@ def translate_model(tree: Block, notes: Notes) -> Any:
     if name in ("ObjectDetectionModel", "InstanceSegmentationModel"):
         model = _detector(model, notes)
     if name == "FrameFieldModel":
+        retarget(model, "models.FrameFieldModel", notes)
+    if target_of(model) == "models.FrameFieldModel":
         _frame_field(model, tree, notes)
     for _, block in list(walk(model)):
         _follow_libraries(block, notes)
@@ -55,7 +57,6 @@ def draws_polygons(model: Any) -> bool:
 
 def _frame_field(model: Block, tree: Block, notes: Notes) -> None:
     """The top level switches the losses of each output, and the model its heads. An output needs both."""
-    retarget(model, "models.FrameFieldModel", notes)
     for key in "compute_seg", "compute_crossfield":
         if model.pop(key, True) is False or tree.get(key) is False:
             model[key] = False

@@ -6,6 +6,7 @@ from engine.config.interpolation import walk
 from engine.config.peer.blocks import Block, as_list, block_at, class_of, discard, move, retarget, section, target_of
 from engine.config.peer.networks import finds_objects
 from engine.config.peer.notes import Notes, peer_class
+from engine.errors import ConfigError
 
 LOSSES = (
     "SegLoss",
@@ -30,6 +31,8 @@ def translate_loss(tree: Block, notes: Notes) -> None:
     discard(block_at(params, "seg_loss_params"), ["use_mixed_precision"], "loss_params.seg_loss_params", notes)
     if peer_class(tree.get("loss")) == "LossWrapper" and "loss_func" in tree["loss"]:
         tree["loss"] = tree["loss"]["loss_func"]
+    if peer_class(tree.get("loss")) == "MultiLoss" and not params:
+        params = tree["loss_params"] = {"compound_loss": _as_compound(tree.pop("loss"))}
     compound = block_at(params, "compound_loss")
     if compound.keys() == {"normalize_losses"}:
         _normalize_other_loss(tree, params.pop("compound_loss")["normalize_losses"], notes)
@@ -57,6 +60,14 @@ def _normalize_other_loss(tree: Block, normalize: Any, notes: Notes) -> None:
     notes.differs("compound_loss lists no losses, so the config's other loss, or else the task's, stands in.")
     if normalize:
         tree["callbacks"] = [*as_list(tree.get("callbacks")), {"_target_": NORMS_HANDLER}]
+
+
+def _as_compound(block: Block) -> Block:
+    terms, weights = as_list(block.pop("loss_funcs", None)), as_list(block.pop("weights", None))
+    if len(terms) != len(weights):
+        raise ConfigError(f"loss: MultiLoss has {len(weights)} weights for {len(terms)} loss_funcs.")
+    del block["_target_"]
+    return block | {"losses": [{"loss": term, "weight": weight} for term, weight in zip(terms, weights, strict=True)]}
 
 
 def _unwrapped(item: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from engine.config import schema
 from engine.config.interpolation import KeyPath, walk
-from engine.config.peer import datasets, handlers, metrics, networks, objective
+from engine.config.peer import datasets, handlers, metrics, modes, networks, objective
 from engine.config.peer.augmentations import translate_augmentations
 from engine.config.peer.blocks import Block, as_list, block_at, class_of, discard, section, target_of
 from engine.config.peer.nearest import refuse_the_rest
@@ -17,16 +17,13 @@ from engine.config.peer.weights_file import is_peer_checkpoint
 from engine.settings import DEFAULT_EPOCHS
 
 _PEER_KEYS = "pl_model", "pl_trainer"
-_NETWORK_KEYS = "pl_model", "compute_seg", "compute_crossfield", "seg_params"
+_FRAME_FIELD_KEYS = "compute_seg", "compute_crossfield", "seg_params"
 
 
 def translate(tree: Block, default_output_dir: str, interpolated: Collection[KeyPath], notes: Notes) -> Block:
     """`interpolated` are the keys that interpolations have used, which therefore had their effect."""
     tree = copy.deepcopy(tree)
-    targets = [target_of(node) for _, node in walk(tree)]
-    is_peers = any(key in tree for key in _PEER_KEYS) or any(
-        target.startswith((PACKAGE, *handlers.LIGHTNING)) for target in targets
-    )
+    is_peers = _is_peers(tree)
     _drop_hydras_keys(tree)
     hydra_folder = block_at(tree.pop("hydra", None), "run").get("dir")
     translate_trainer(tree, notes)
@@ -52,6 +49,12 @@ def translate(tree: Block, default_output_dir: str, interpolated: Collection[Key
     return tree
 
 
+def _is_peers(tree: Block) -> bool:
+    """Only then are unknown keys passed over, and monitors respelt: in a config of ours they would be mistakes."""
+    has_target = any(target_of(node).startswith((PACKAGE, *handlers.LIGHTNING)) for _, node in walk(tree))
+    return has_target or any(key in tree for key in _PEER_KEYS) or tree.get("mode") in (modes.TRAIN, modes.VALIDATE)
+
+
 def _drop_hydras_keys(tree: Block) -> None:
     """We always build nested blocks, and pass plain lists and dicts."""
     tree.pop("mode", None)
@@ -63,7 +66,7 @@ def _drop_hydras_keys(tree: Block) -> None:
 
 def _drop_scratch_keys(tree: Block, interpolated: Collection[KeyPath], notes: Notes) -> None:
     """The peer passes over any key. One that is nearly a real one is left, for the schema to name."""
-    for key in _NETWORK_KEYS:
+    for key in "pl_model", *_FRAME_FIELD_KEYS * _has_frame_field(tree):
         tree.pop(key, None)
     for at, kind in ((), schema.Config), (("hyperparameters",), schema.Hyperparameters):
         block = block_at(tree, *at)
@@ -89,8 +92,12 @@ def _spare_peer_checkpoints(tree: Block, notes: Notes) -> None:
                 notes.differs(f"{folder} holds the peer's checkpoints, so ours go to {saver['dirpath']}.")
 
 
+def _has_frame_field(tree: Block) -> bool:
+    return target_of(tree.get("model")) == "models.FrameFieldModel"
+
+
 def _say_what_differs(tree: Block, notes: Notes) -> None:
-    if target_of(tree.get("model")) == "models.FrameFieldModel":
+    if _has_frame_field(tree):
         notes.differs("angle masks are read as angles and turn with the image, so the field learns true directions.")
     if objective.asks_for_norms(tree):
         notes.differs(
