@@ -60,9 +60,8 @@ class Table:
         # ST_ForceSFS turns arcs into short lines, and the surfaces of 3D models into polygons.
         selected = [sql.SQL("ST_AsBinary(ST_ForceSFS(ST_Force2D({})))").format(self._shape), *map(_plain, columns)]
         # The server's own order changes from one query to the next, and a run must be repeatable.
-        order = [sql.Identifier("layer", key.name) for key in keys] or [
-            sql.Literal(n + 1) for n in range(len(selected))
-        ]
+        by_key = [sql.Identifier("layer", key.name) for key in keys]
+        order: Sequence[sql.Composable] = by_key or [sql.Literal(place + 1) for place in range(len(selected))]
         # The line break ends any comment in `where`.
         query = sql.SQL("SELECT {} FROM {} AS layer WHERE {} AND ({}\n) ORDER BY {}").format(
             sql.SQL(", ").join(selected),

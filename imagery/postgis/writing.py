@@ -128,8 +128,8 @@ class TableWriter:
         """The table's SRID and CRS. A column that declares none follows its rows."""
         srid = relation.geometry.srid
         if not srid:
-            query = sql.SQL("SELECT ST_SRID({0}) FROM {1} WHERE {0} IS NOT NULL LIMIT 1")
-            query = query.format(sql.Identifier(relation.geometry.name), relation.identifier)
+            names = sql.Identifier(relation.geometry.name), relation.identifier
+            query = sql.SQL("SELECT ST_SRID({0}) FROM {1} WHERE {0} IS NOT NULL LIMIT 1").format(*names)
             [srid] = self.connection.execute(query).fetchone() or [self._choose_srid(crs)]
         if bool(srid) != bool(crs and (crs.is_projected or crs.is_geographic)):
             sides = "is on the map, and these polygons aren't" if srid else "has no CRS, and these polygons have one"
@@ -181,7 +181,8 @@ def _batches(file: VectorFile) -> Iterator[tuple[np.ndarray, list[list[object]]]
         )
         if not len(fids):
             return
-        yield shapely.from_wkb(wkb), [np.where(column == column, column, None).tolist() for column in columns]
+        # NaN stands for NULL.
+        yield shapely.from_wkb(wkb), [[None if cell != cell else cell for cell in each.tolist()] for each in columns]
         last = fids[-1]
 
 

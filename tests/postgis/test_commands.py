@@ -11,8 +11,11 @@ import torch
 from rasterio.windows import Window
 
 from callbacks import FrameFieldPolygonizerCallback
-from engine import Task, Trainer, evaluate, polygonize, predict
+from engine import Task, Trainer, evaluate, init, polygonize, predict, prepare
+from engine.prediction import Products, predict_files
 from imagery import open_raster, read_vectors
+from tests.prediction.conftest import scene  # noqa: F401
+from tests.prediction.test_objects import assert_same, finder, on_map, painted
 
 
 @pytest.fixture
@@ -37,13 +40,13 @@ def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, to
     assert "table=houses" in Path("run/config.yaml").read_text()
 
     # Sheets that adjoin, whose names come again in another year.
-    with rasterio.open(town.val) as scene:
+    with rasterio.open(town.val) as whole:
         for year, name, left in ("2023", "a", 0), ("2023", "b", 96), ("2024", "a", 0):
             window = Window(left, 0, 96, 64)
-            profile = scene.profile | {"width": 96, "transform": scene.window_transform(window)}
+            profile = whole.profile | {"width": 96, "transform": whole.window_transform(window)}
             Path(year).mkdir(exist_ok=True)
             with rasterio.open(f"{year}/{name}.tif", "w", **profile) as sheet:
-                sheet.write(scene.read(window=window))
+                sheet.write(whole.read(window=window))
     srid = open_raster(town.val).crs.to_epsg()
     left, bottom, _, top = open_raster(town.val).grid.bounds
     # So low a threshold makes each patch of the area a polygon, however little the model has learnt.
@@ -100,6 +103,30 @@ def test_polygonize_and_evaluate(db, labels, town, folder, capfd):
     printed += "".join(capfd.readouterr())
     assert "would overwrite the input" in printed and "doesn't overlap mask.tif" in printed
     assert_no_password(folder, printed)
+
+
+def test_prepare_and_init(db, labels, town, folder, capfd):
+    for output, source in ("ours", labels), ("theirs", str(town.buildings)):
+        options = "--tile-size", "128", "--masks", "polygon", "--validation", "0", "--workers", "1"
+        assert prepare.main([str(town.train), source, "-o", output, *options]) == 0
+    ours, theirs = (
+        [open_raster(path).read() for path in sorted(Path(output, "polygon_masks").rglob("*.tif"))]
+        for output in ("ours", "theirs")
+    )
+    assert theirs[0].any()
+    np.testing.assert_equal(ours, theirs)
+    assert init.main([str(town.train), labels, "-o", "first.yaml"]) == 0
+    assert "table=houses" in Path("first.yaml").read_text()
+    assert_no_password(folder, "".join(capfd.readouterr()))
+
+
+def test_a_detectors_table_gives_the_boxes_to_outline(db, scene, folder):  # noqa: F811
+    truth = [shapely.box(10, 10, 50, 50) - shapely.box(10, 10, 30, 30)]
+    path = scene("a.tif", painted(60, 60, truth))
+    predict_files(finder("detection"), path, "boxes", Products(table=db("boxes")))
+    predict_files(finder("polygon_rnn"), path, "roofs", Products(boxes=db("boxes"), table=db("roofs")))
+    assert_same(db.shapes("roofs"), on_map(truth))
+    assert db.sql("SELECT class, score FROM roofs") == db.sql("SELECT class, score FROM boxes")
 
 
 def test_a_handler_under_the_trainer(db, town, folder):
