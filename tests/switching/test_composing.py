@@ -23,7 +23,7 @@ GROUPS = {
     "common": "n: 0\nnet: {depth: 1, bands: [1, 2]}",
     "net/small": "# @package _group_\nwidth: 8\nbands: [3]",
     "net/wide": "defaults: [small]\nwidth: 64",
-    "trial/big": "# Mine.\n# @package _global_\ndefaults: [{override /net: wide}]\nn: 2",
+    "trial/big": "---\n# Mine.\n# @package _global_\ndefaults: [{override /net: wide}]\nn: 2",
     "hooks/two": "[a, b]",
     "hooks/none": "",
 }

@@ -13,7 +13,7 @@ from engine.errors import ConfigError, suggestion
 
 MAX_FILES = 200
 _SUFFIXES = ".yaml", ".yml"
-_PACKAGE = re.compile(r"\ufeff?(?:\s*#[^\r\n]*[\r\n])*?\s*#\s*@package\s+(\S+)")
+_PACKAGE = re.compile(r"\ufeff?(?:\s*(?:#|---|%)[^\r\n]*[\r\n])*?\s*#\s*@package\s+(\S+)")
 _SELF = "_self_"
 Keys = tuple[str, ...]
 

@@ -48,7 +48,7 @@ def _translate(block: Any, where: str, tree: Block, run_name: str, notes: Notes)
     if isinstance(block, bool):  # Lightning's switch for its default logger. Our files are always written.
         notes.ignored(where)
         return []
-    if peer_class(block) in callbacks.__all__:
+    if peer_class(block) in dir(callbacks):
         if f"callbacks.{name}" == NORMS_HANDLER and not asks_for_norms(tree):
             notes.ignored(f"{name} (the loss asks for no norms)")
             return []

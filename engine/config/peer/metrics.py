@@ -45,7 +45,8 @@ def translate_metrics(tree: Block, notes: Notes) -> None:
             if block.pop("reduction", None) == "none":
                 block["average"] = "none"
             if "beta" in block or name.lower() == "fbeta":
-                name, block["beta"] = "FBeta", float(block.get("beta", 1))
+                beta = block.get("beta", 1)  # torchmetrics now insists on a float.
+                name, block["beta"] = "FBeta", float(beta) if isinstance(beta, int) else beta
             retarget(block, f"torchmetrics.{_RENAMED.get(name, name)}", notes)
 
 

@@ -48,7 +48,7 @@ def refuse_the_rest(tree: Block) -> None:
 
 
 def _nearest(where: str, name: str) -> str:
-    packages = {"callbacks": callbacks.__all__, "losses": LOSSES, "imagery": DATASETS, "models": ["FrameFieldModel"]}
+    packages = {"callbacks": dir(callbacks), "losses": LOSSES, "imagery": DATASETS, "models": ["FrameFieldModel"]}
     known = {each: f"{package}.{each}" for package, names in packages.items() for each in names}
     misspelt = [known[each] for each in difflib.get_close_matches(name, known, n=1, cutoff=0.9)]
     return (misspelt or [ours for pattern, ours in _NEAREST.items() if re.search(pattern, f"{where} {name}")])[0]

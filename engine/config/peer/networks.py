@@ -22,7 +22,8 @@ _CHANNELS = "compute_interior", "compute_edge", "compute_vertex"
 
 def translate_model(tree: Block, notes: Notes) -> Any:
     """Our `model` block for a config of the peer. The tree is left as it is."""
-    model, module = copy.deepcopy(tree.get("model")), tree.get("pl_model")
+    model: Any = copy.deepcopy(tree.get("model"))
+    module = tree.get("pl_model")
     if module is not None:
         if peer_class(module) not in _MODULES:
             nearest = (
