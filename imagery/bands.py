@@ -14,6 +14,8 @@ RGB = ("red", "green", "blue")
 SYNONYMS = {"r": "red", "g": "green", "b": "blue", "nearinfrared": "nir", "nearir": "nir"}
 # Many tools write this for "no data" without declaring it.
 CUSTOMARY_NODATA = -9999
+# No imagery holds these. A mosaic often keeps its sources' fill values beside the one that it declares.
+FILL_VALUES = CUSTOMARY_NODATA, -32767, -32768, -99999, -999999, -(2**31) + 1, -(2**31)
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,20 @@ class Band:
     def is_scaled(self) -> bool:
         return self.scale != 1 or self.offset != 0
 
+    def _glimpse(self) -> np.ndarray:
+        windows = spread_windows(self.file.grid, per_side=4, side=64)
+        return np.concatenate([self.file.read([self.index], window).ravel() for window in windows])
+
+    @cached_property
+    def top_is_fill(self) -> bool:
+        """Whether the largest value of its type stands far from all others. If not, it is merely white."""
+        values, top = self._glimpse(), np.iinfo(self.dtype).max
+        return not ((values > top // 2) & (values < top)).any()
+
     @cached_property
     def opacity(self) -> float | None:
         """The share of a sample's non-zero values that mean "opaque" in an alpha band. None if all are zero."""
-        windows = spread_windows(self.file.grid, per_side=4, side=64)
-        values = np.concatenate([self.file.read([self.index], window).ravel() for window in windows])
+        values = self._glimpse()
         values = values[values > 0]
         # JPEG compression leaves 255 a little uneven.
         opaque = np.isin(values, [1, *range(250, 256), 2047, 4095, 32767, 65535])

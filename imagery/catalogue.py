@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -17,6 +18,10 @@ Step = Callable[[Site], Site | None]
 
 SAMPLED_SITES = 512
 PROBLEMS_SHOWN = 20
+# Reading a tile's headers takes longer than reading its pixels, so each worker remembers this many that it has drawn.
+REMEMBERED_SITES = 8192
+# Training visits a small dataset again and again. Decoded once, it is shared by all forked workers.
+BYTES_READ_AHEAD = 2**28
 
 
 def attempt_each(
@@ -64,10 +69,18 @@ class Catalogue:
     def __getitem__(self, number: int) -> Site | None:
         if number in self.opened:
             return self.opened[number]
+        if number in self._drawn:
+            return self._drawn[number]
         site: Site | None = self.open_site(number)
         for step in self.steps:
             site = site and step(site)
+        if len(self._drawn) < REMEMBERED_SITES:
+            self._drawn[number] = site
         return site
+
+    @cached_property
+    def _drawn(self) -> dict[int, Site | None]:
+        return {}
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -94,6 +107,18 @@ class Catalogue:
         """With a change to every site. The step must be picklable, because loader workers repeat it."""
         changed = attempt_each(self.opened.values(), lambda site: site and step(site), self.problems)
         return replace(self, steps=(*self.steps, step), opened=dict(zip(self.opened, changed, strict=True)))._typical()
+
+    def read_ahead(self) -> "Catalogue":
+        """With the pixels in memory, if they are few enough."""
+        if not self.is_whole or sum(site.stored_bytes for site in self.sites) > BYTES_READ_AHEAD:
+            return self
+        opened, room = dict(self.opened), BYTES_READ_AHEAD
+        for number, site in opened.items():
+            if site and room > 0:  # Imagery with gaps is held as floats, and may fill the room after all.
+                with suppress(DataError, OSError):  # A bad file is named when it is drawn, or by a check.
+                    opened[number] = site = site.read_ahead(room)
+                room -= site.stored_bytes
+        return replace(self, opened=opened)
 
     def _opening(self, numbers: Iterable[int]) -> "Catalogue":
         numbers = sorted(numbers)

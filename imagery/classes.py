@@ -116,13 +116,16 @@ class Classes:
         return numbers if usable else list(range(len(values)))
 
     @cached_property
-    def _byte_table(self) -> np.ndarray:
-        return np.array([self.indices.get(value, _STRAY) for value in range(256)], np.uint8)
+    def _byte_table(self) -> bytes:
+        return bytes(self.indices.get(value, _STRAY) for value in range(256))
 
     def index(self, values: np.ndarray, source: str) -> np.ndarray:
         """The class indices, as bytes, of a raster's whole numbers."""
-        small = values.astype(np.uint8)
-        indices = self._byte_table.take(small)
+        small = values.astype(np.uint8, order="C")
+        translated = bytearray(small.data).translate(self._byte_table)  # Several times quicker than NumPy's `take`.
+        indices = np.frombuffer(translated, np.uint8).reshape(small.shape)
+        if values.dtype == np.uint8 and _STRAY not in translated:
+            return indices
         if (others := (small != values) | (indices == _STRAY)).any():
             indices[others] = IGNORE
             others &= values != NO_LABEL

@@ -57,13 +57,15 @@ class Outlines:
 
     def within(self, transform: Affine, window: Window, margin: int = 0) -> Shapes:
         """The polygons that may come within `margin` pixels of a window of the grid that `transform` places."""
-        a, b, c, d, e, f = transform[:6]
+        a, b, c, d, e, f = transform.a, transform.b, transform.c, transform.d, transform.e, transform.f
         row, col, height, width = grown(window, margin)
         corners = [(x, y) for x in (col, col + width) for y in (row, row + height)]
         xs, ys = [a * x + b * y + c for x, y in corners], [d * x + e * y + f for x, y in corners]
         chosen = drawing.select(*self._index, (min(xs), min(ys), max(xs), max(ys)))
         chosen.sort()
-        a, b, c, d, e, f = (~transform)[:6]
-        to_window = (a, b, c - window.col, d, e, f - window.row)
+        # The inverse, by hand: Affine takes longer for it than all the rest takes.
+        scale = 1.0 / (a * e - b * d)
+        a, b, d, e = e * scale, -b * scale, -d * scale, a * scale
+        to_window = (a, b, -c * a - f * b - window.col, d, e, -c * d - f * e - window.row)
         points, rings, polygons = drawing.gather(self._points, self._rings, self._polygons, chosen, to_window)
         return Shapes(points, rings, polygons, self.values[chosen])

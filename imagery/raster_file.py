@@ -47,6 +47,9 @@ class Window(NamedTuple):
         bottom, right = min(self.row + self.height, grid.height), min(self.col + self.width, grid.width)
         return Window(row, col, max(bottom - row, 0), max(right - col, 0))
 
+    def lies_in(self, grid: Grid) -> bool:
+        return 0 <= self.row <= grid.height - self.height and 0 <= self.col <= grid.width - self.width
+
     def slices_in(self, outer: "Window") -> tuple[slice, slice]:
         row, col = self.row - outer.row, self.col - outer.col
         return slice(row, row + self.height), slice(col, col + self.width)

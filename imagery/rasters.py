@@ -9,7 +9,7 @@ import numpy as np
 from affine import Affine
 from rasterio.crs import CRS
 
-from .bands import Band, choose_bands, names_of
+from .bands import CUSTOMARY_NODATA, FILL_VALUES, Band, choose_bands, names_of
 from .errors import DataError
 from .ground import Grid, needs_reprojection
 from .raster_file import Window, window_of
@@ -208,6 +208,11 @@ class _Layer:
             yield np.all(filled, axis=0) if is_colour else np.any(filled, axis=0)
         if stored.dtype.kind == "f":
             yield ~(np.abs(stored) < LARGEST_VALUE).all(axis=0)
+        if stored.dtype.kind != "u" and (stored <= CUSTOMARY_NODATA).any():
+            yield np.isin(stored, FILL_VALUES).any(axis=0)
+        top = np.iinfo(stored.dtype).max if stored.dtype in (np.uint16, np.int16) else None
+        if top and stored.max(initial=0) == top and all(band.top_is_fill for band in self.bands):
+            yield (stored == top).all(axis=0)
         if self.alpha_indexes:
             yield (self.file.read(self.alpha_indexes, window) == 0).any(axis=0)
         if self.file.has_mask_band:

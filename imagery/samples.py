@@ -1,4 +1,4 @@
-"""A window of a site as the tensors that a network learns from."""
+"""Which window of which site a sample is, and its tensors."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -9,12 +9,19 @@ import numpy as np
 import torch
 
 from . import object_batches  # noqa: F401
+from .catalogue import Catalogue
 from .class_rasters import IGNORE
 from .classes import Classes
+from .grid_windows import GridWindows
 from .object_samples import OBJECTS, take_objects
 from .raster_file import Window
+from .sampling import BalancedWindows, RandomTiles, RandomWindows, WeightedTiles, uniform
 from .sites import Site
+from .survey import Survey
 from .targets import FRAME_FIELD, WEIGHTING
+
+WINDOWS_FOR_ANCHORS = 4096  # Of 256 px, read to find each class's pixels.
+MOST_DRAWS = 100
 
 
 @dataclass
@@ -52,3 +59,50 @@ class Cutout:
             uncounted[self.counted] = False
             np.copyto(mask, IGNORE, where=uncounted[part])
         return self.site.read(window, mask), mask
+
+
+class Cutouts:
+    """An epoch's windows: `count` random ones, or else a grid or a window for each tile."""
+
+    def __init__(
+        self,
+        sites: Catalogue,
+        shape: tuple[int, int],
+        classes: Classes,
+        count: int | None,
+        oversample: float,
+        weights: np.ndarray | None,
+    ) -> None:
+        self.sites, self.shape, self.classes, self.count, self.oversample = sites, shape, classes, count, oversample
+        self.grid = GridWindows(sites.sites, shape) if sites.is_whole and not count else None
+        self._is_weighted = weights is not None
+        self._balanced = oversample and BalancedWindows(Survey(sites, WINDOWS_FOR_ANCHORS).windows, classes, shape)
+        if weights is not None:
+            self._random: RandomWindows | RandomTiles | WeightedTiles = WeightedTiles(sites, weights, shape)
+        elif self.grid is None:
+            self._random = RandomWindows(sites.sites, shape) if sites.is_whole else RandomTiles(sites, shape)
+
+    def __len__(self) -> int:
+        return self.count or (self.sites.count if self.grid is None else len(self.grid))
+
+    def __getitem__(self, index: int) -> Cutout:
+        if self.count:
+            return self._draw()
+        if self._is_weighted:
+            return Cutout(*self._random.draw()[:2])
+        if self.grid is not None:
+            return Cutout(*self.grid[index])
+        tile = self.sites[index]
+        return Cutout(*(RandomWindows([tile], self.shape) if tile else self._random).draw()[:2])
+
+    def _draw(self) -> Cutout:
+        """A crop with enough labelled ground. Each miss lowers the bar, so that sparse labels are used too."""
+        for misses in range(MOST_DRAWS):
+            source = self._balanced if self._balanced and uniform(1)[0] < self.oversample else self._random
+            site, window, room = source.draw()
+            mask, enough = site.mask(window, self.classes), room / 4 / 2**misses
+            if np.count_nonzero(mask != IGNORE) > enough:
+                image = site.read(window, mask)
+                if np.count_nonzero(mask != IGNORE) > enough:
+                    return Cutout(site, window, pixels=(image, mask))
+        return Cutout(site, window)

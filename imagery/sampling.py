@@ -46,7 +46,8 @@ class RandomWindows:
         self._parts, self._owners = shapely.get_parts([site.pixel_ground for site in sites], return_index=True)
         shapely.prepare(self._parts)
         self._boxes = shapely.bounds(self._parts)
-        self._odds = (self._boxes[:, 2:] - self._boxes[:, :2]).prod(axis=1).cumsum()
+        areas = (self._boxes[:, 2:] - self._boxes[:, :2]).prod(axis=1)
+        self._odds, self._fills_box = areas.cumsum(), shapely.area(self._parts) == areas
 
     def draw(self) -> Crop:
         while True:
@@ -54,7 +55,7 @@ class RandomWindows:
             part = self._odds.searchsorted(pick * self._odds[-1])
             left, top, right, bottom = box = self._boxes[part].tolist()
             row, col = top + down * (bottom - top), left + across * (right - left)
-            if shapely.intersects_xy(self._parts[part], col, row):
+            if self._fills_box[part] or shapely.intersects_xy(self._parts[part], col, row):
                 site, (height, width) = self.sites[self._owners[part]], self.shape
                 room = min(height, bottom - top) * min(width, right - left)
                 return site, _around(site, row, col, self.shape, box), room

@@ -9,7 +9,6 @@ import shapely
 from .catalogue import Catalogue
 from .classes import ClassSpec, Value, some
 from .errors import DataError
-from .grid_windows import GridWindows
 from .labelled_scenes import LabelledScenes
 from .labels import Query, VectorLabels
 from .places import File, Polygons
@@ -100,8 +99,8 @@ class SceneDataset(SiteDataset):
 
     def outlines(self, index: int) -> np.ndarray:
         """The true objects that touch a window of the grid, in its pixels. Only the scene's edge cuts them."""
-        if isinstance(self._windows, GridWindows):
-            site, (row, col, height, width), _ = self._windows[index]
+        if (grid := self._cutouts.grid) is not None:
+            site, (row, col, height, width), _ = grid[index]
             if isinstance(site.labels, VectorLabels):
                 polygons = site.labels.objects(Window(row, col, height, width), self.classes).geometries()
                 scene = shapely.box(-col, -row, site.image.width - col, site.image.height - row)

@@ -15,19 +15,16 @@ from torch.utils.data import Dataset
 
 from .augmentation.agreement import covers, for_scoring, trained_at
 from .catalogue import Catalogue, attempt_each
-from .class_rasters import IGNORE
 from .classes import Classes, ClassSpec, Numbering, Value, some
 from .errors import DataError
 from .fingerprints import fingerprint
-from .grid_windows import GridWindows
 from .ground import UNZOOMED
 from .object_samples import OBJECTS
 from .places import Places, choose_blocks
 from .preprocessing import Preprocessing
 from .raster_file import Window
 from .rasters import Raster, open_raster
-from .samples import Cutout
-from .sampling import BalancedWindows, RandomTiles, RandomWindows, WeightedTiles, uniform
+from .samples import Cutout, Cutouts
 from .sites import Site
 from .sources import SourceLike
 from .survey import Survey, read_everything
@@ -39,10 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # How many windows of 256 px are read to learn about the labels.
-WINDOWS_FOR_SHARES, WINDOWS_FOR_VALUES, WINDOWS_FOR_ANCHORS = 256, 1024, 4096
-MOST_DRAWS = 100
-# Random crops visit a small dataset again and again. Decoded once, it is shared by all forked workers.
-BYTES_READ_AHEAD = 2**27
+WINDOWS_FOR_SHARES, WINDOWS_FOR_VALUES = 256, 1024
 
 
 class SiteDataset(Dataset[dict[str, Any]], ABC):
@@ -80,6 +74,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         self._targets: set[str] = set()
         self._problems: list[str] | None = None
         self._weights: np.ndarray | None = None
+        self._is_for_training = False
         self._augmentation: SampleAugmentation | None = None
         if augmentation_list:
             from .augmentation import sample  # Albumentations is an extra.
@@ -104,40 +99,17 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def __len__(self) -> int:
         # A loader asks for this before it starts its workers, which then inherit all that has been worked out.
-        windows, *_ = self._windows, self.classes, self._balanced, self._weighted
-        return len(windows) if isinstance(windows, GridWindows) else self.samples_per_epoch or self._sites.count
+        return len(self._cutouts)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        cutout = self._cutout(index)
+        cutout = self._cutouts[index]
         read = partial(cutout.sample, self.classes, self._targets)
         if self._augmentation:
             sample = self._augmentation(read, self._shape, self._preprocessing)
         else:
             sample = read(Window(0, 0, *self._shape))
         return sample | {"index": torch.tensor(index)} if cutout.counted else sample
-
-    def _cutout(self, index: int) -> Cutout:
-        if self._weighted:
-            return self._draw(self._weighted)
-        if isinstance(self._windows, GridWindows):
-            return Cutout(*self._windows[index])
-        tile = None if self.samples_per_epoch else self._sites[index]
-        return self._draw(RandomWindows([tile], self._shape) if tile else self._windows)
-
-    def _draw(self, windows: RandomWindows | RandomTiles | WeightedTiles) -> Cutout:
-        """A crop with enough labelled ground. Each miss lowers the bar, so that sparse labels are used too."""
-        for misses in range(MOST_DRAWS):
-            source = self._balanced if self._balanced and uniform(1)[0] < self.oversample else windows
-            site, window, room = source.draw()
-            if not self.samples_per_epoch:  # A row of an index is a sample, whatever it holds.
-                break
-            mask, enough = site.mask(window, self.classes), room / 4 / 2**misses
-            if np.count_nonzero(mask != IGNORE) > enough:
-                image = site.read(window, mask)
-                if np.count_nonzero(mask != IGNORE) > enough:
-                    return Cutout(site, window, pixels=(image, mask))
-        return Cutout(site, window)
 
     @property
     def crop_size(self) -> int:
@@ -190,6 +162,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def absorb(self, preprocessing: Preprocessing) -> Preprocessing:
         """That preprocessing, made to normalise and to resize as `augmentation_list` does."""
+        self._is_for_training = True
         if not self._augmentation:
             return preprocessing
         self._read_as(replace(preprocessing, zoom=UNZOOMED))
@@ -275,9 +248,6 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
             names = some([image.name for image in resampled], 3)
             size = resampled[0].pixel_size
             log.info("Resampled to %s: %s", f"{size:.3g} m a pixel" if size else "the scale of training", names)
-        total = sum(4 * site.image.count * site.image.height * site.image.width for site in matched.sites)
-        if self.samples_per_epoch and matched.is_whole and total <= BYTES_READ_AHEAD and self._problems is None:
-            return matched.then(Site.read_ahead)
         return matched
 
     @property
@@ -291,20 +261,9 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         return survey.classes(self._numbering, for_objects=OBJECTS in self._targets)
 
     @cached_property
-    def _windows(self) -> GridWindows | RandomWindows | RandomTiles:
-        if not self._sites.is_whole:
-            return RandomTiles(self._sites, self._shape)
-        return (RandomWindows if self.samples_per_epoch else GridWindows)(self._sites.sites, self._shape)
-
-    @cached_property
-    def _balanced(self) -> BalancedWindows | None:
-        if not self.oversample:
-            return None
-        return BalancedWindows(Survey(self._sites, WINDOWS_FOR_ANCHORS).windows, self.classes, self._shape)
-
-    @cached_property
-    def _weighted(self) -> WeightedTiles | None:
-        return None if self._weights is None else WeightedTiles(self._sites, self._weights, self._shape)
+    def _cutouts(self) -> Cutouts:
+        sites = self._sites.read_ahead() if self._is_for_training or self.samples_per_epoch else self._sites
+        return Cutouts(sites, self._shape, self.classes, self.samples_per_epoch, self.oversample, self._weights)
 
     def _open_image(self, source: SourceLike) -> Raster:
         return open_raster(source, self.selected_bands, **self._open_options)
@@ -316,7 +275,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
 
     def _use(self, found: Catalogue) -> None:
         self._found = found
-        for derived in ("_sites", "_shape", "_windows", "_balanced", "_weighted"):
+        for derived in ("_sites", "_shape", "_cutouts"):
             self.__dict__.pop(derived, None)
 
 

@@ -12,6 +12,7 @@ from .classes import Classes
 from .ground import Grid, apply_affine
 from .labels import Labels
 from .outlines import Outlines
+from .pixel_loops import float_window
 from .raster_file import Window
 from .rasters import Raster
 
@@ -99,27 +100,48 @@ class Site:
         """The pixels that don't count, or None if all do."""
         if self.part is not None:
             return ~self._part.hidden(self.image.grid, window)
-        inside = window.clipped(self.image.grid)
-        if inside == window:
+        if window.lies_in(self.image.grid):
             return None
         outside = np.ones(window[2:], bool)
-        outside[inside.slices_in(window)] = False
+        outside[window.clipped(self.image.grid).slices_in(window)] = False
         return outside
 
-    def read_ahead(self) -> "Site":
-        pixels = self.image.read()
-        with np.errstate(invalid="ignore"):
-            stored = pixels.astype(self.image.dtype)  # Fewer bytes to fetch, where nothing is lost.
-        return replace(self, pixels=stored if np.array_equal(stored, pixels) else pixels)
+    @property
+    def _held_type(self) -> np.dtype:
+        image = self.image
+        is_as_stored = image.grid == image.native.grid and not any(band.is_scaled for band in image.bands)
+        return np.dtype(image.dtype if is_as_stored and np.dtype(image.dtype).itemsize < 4 else np.float32)
+
+    @property
+    def stored_bytes(self) -> int:
+        """About the memory that it takes once it is read ahead."""
+        image = self.image
+        each = (self._held_type if self.pixels is None else self.pixels.dtype).itemsize
+        return image.height * image.width * (image.count * each + self.labels.bytes_per_pixel)
+
+    def read_ahead(self, room: int) -> "Site":
+        """With the imagery in its stored type if nothing is lost, as that is fewer bytes to hold and to fetch."""
+        image = self.image
+        pixels = np.empty((image.count, image.height, image.width), self._held_type)
+        for row in range(0, image.height, rows := max(2**22 // (image.count * image.width), 1)):
+            values = image.read(row, 0, min(rows, image.height - row))
+            with np.errstate(invalid="ignore"):
+                if pixels.dtype != values.dtype and not np.array_equal(values.astype(pixels.dtype), values):
+                    if 4 * pixels.size > room:
+                        return self
+                    pixels = pixels.astype(np.float32)
+            pixels[:, row : row + rows] = values
+        return replace(self, labels=self.labels.read_ahead(), pixels=pixels)
 
     def mask(self, window: Window, classes: Classes) -> np.ndarray:
         return self.labels.mask(window, classes, self.outside(window))
 
     def read(self, window: Window, mask: np.ndarray) -> np.ndarray:
         """The imagery. Where it has no data, `mask` is set to IGNORE."""
-        if self.pixels is not None and window.clipped(self.image.grid) == window:
-            image = self.pixels[:, window.row :, window.col :][:, : window.height, : window.width]
-            image = image.astype(np.float32, order="C")
+        if self.pixels is not None and window.lies_in(self.image.grid):
+            image = float_window(self.pixels, *window)
+            if self.hidden is None and self.pixels.dtype.kind != "f":
+                return image
         else:
             image = self.image.read(*window)
         if self.hidden is not None:

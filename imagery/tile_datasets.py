@@ -30,7 +30,6 @@ from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, VERTEX, TileL
 log = logging.getLogger(__name__)
 
 
-
 class TileDataset(SiteDataset):
     """A site for each row of an index. A row names its files, among them its `image`. `options` are `SiteDataset`'s."""
 
@@ -195,7 +194,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         }
         self.angles_from = angles_from
         self._optional_columns = [column for column in COLUMNS if used[column] is not False]
-        self._optional_columns += [SOFT] if HARD <= set(self._optional_columns) else []
+        self._optional_columns += [SOFT] if set(self._optional_columns) >= HARD else []
         super().__init__(input_csv_path, root_dir, n_classes=n_classes, classes=classes, **options)
         self._targets = {
             *FRAME_FIELD,
@@ -210,7 +209,9 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
 
     def _find_sites(self) -> Catalogue:
         found = super()._find_sites()
-        tiles = [site.labels for site in found.sites if isinstance(site.labels, TileLabels) and ANGLE in site.labels.others]
+        tiles = [
+            site.labels for site in found.sites if isinstance(site.labels, TileLabels) and ANGLE in site.labels.others
+        ]
         stated = None if self.angles_from == "auto" else self.angles_from
         axis = stated
         if tiles:

@@ -1,14 +1,17 @@
 """Frame-field targets that were saved beside a tile's mask, in the formats of pytorch-segmentation-models-trainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from .angle_masks import ROW, TANGENTS, axis_by, count_votes
 from .class_rasters import NO_LABEL, ClassRaster, open_classes
 from .classes import Classes
 from .errors import DataError
 from .labels import MaskReader, RasterLabels
+from .pixel_loops import tangent_field
+from .preprocessing import evenly_spaced
 from .raster_file import Window, window_of
 from .rasters import Raster, open_raster
 
@@ -19,11 +22,7 @@ BOUNDARY, VERTEX, ANGLE, DISTANCE, SIZE = COLUMNS = (
     "distance_mask",
     "size_mask",
 )
-_ANGLES = np.arange(256) * np.pi / 255
-TANGENTS = {
-    "row": np.array([np.cos(_ANGLES), np.sin(_ANGLES)], np.float32),
-    "column": np.array([np.sin(_ANGLES), np.cos(_ANGLES)], np.float32),
-}
+PIECES_ASKED = 16  # Of 512 px, for a large tile's angle convention.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +31,31 @@ class TileLabels(RasterLabels):
 
     image: Raster
     others: dict[str, str]
-    angles_from: str
+    # The axis of the angles. Unless that is sure, it holds only where the tile itself can't tell.
+    angles_from: str = ROW
+    axis_is_sure: bool = False
+    held: dict[str, ClassRaster] | None = None
 
     @property
     def settings(self) -> object:
         return self.angles_from
 
+    @property
+    def bytes_per_pixel(self) -> int:
+        return 1 + len(self.others.keys() & {BOUNDARY, VERTEX, ANGLE})
+
+    def read_ahead(self) -> "TileLabels":
+        held = {column: raster.read_ahead() for column, raster in self._byte_rasters.items()}
+        return replace(self, raster=self.raster.read_ahead(), held=held, angles_from=self._axis, axis_is_sure=True)
+
+    @cached_property
+    def _axis(self) -> str:
+        return (None if self.axis_is_sure else axis_by(self.angle_votes())) or self.angles_from
+
     @cached_property
     def _byte_rasters(self) -> dict[str, ClassRaster]:
+        if self.held is not None:
+            return self.held
         image = self.image.on(self.raster.grid)
         files = {column: file for column, file in self.others.items() if column in (BOUNDARY, VERTEX, ANGLE)}
         return {column: open_classes(file, image, keep_nodata=True) for column, file in files.items()}
@@ -55,9 +71,10 @@ class TileLabels(RasterLabels):
                 raise DataError(f"{raster.name} must have one band of the size of {self.image.name}")
         return rasters
 
-    def _bytes(self, column: str, window: Window) -> np.ndarray:
-        raster = self._byte_rasters[column]
-        values = raster.read(*window)
+    def _bytes(self, column: str, window: Window, raster: ClassRaster | None = None) -> np.ndarray:
+        raster = raster or self._byte_rasters[column]
+        if (values := raster.read_compactly(window)).dtype == np.uint8:
+            return np.ascontiguousarray(values)
         np.copyto(values, 0, where=values == NO_LABEL)
         small = values.astype(np.uint8)
         if (small != values).any():
@@ -71,19 +88,19 @@ class TileLabels(RasterLabels):
             made = super().frame_field(window, classes, read_mask)
         maps = made["gt_polygons_image"]
         maps[0] = read_mask(window) == 1
-        for channel, column in ((1, BOUNDARY), (2, VERTEX)):
-            if column in self.others:
-                maps[channel] = self._bytes(column, window) > 0
-        if ANGLE in self.others and BOUNDARY in self.others:
-            made["gt_field"] = self._saved_tangents(window, maps[1] > 0)
-        elif BOUNDARY in self.others:
-            made["gt_field"] = tangents_along(maps[1])
+        if VERTEX in self.others:
+            maps[2] = self._bytes(VERTEX, window) > 0
+        if BOUNDARY in self.others:
+            maps[1] = edge = self._bytes(BOUNDARY, window) > 0
+            if ANGLE in self.others:
+                made["gt_field"] = tangent_field(edge, self._bytes(ANGLE, window), TANGENTS[self._axis])
+            else:
+                made["gt_field"] = tangents_along(maps[1])
+        elif ANGLE in self.others:  # Without a boundary mask, a byte of 0 can't be told from no angle.
+            angles = self._bytes(ANGLE, window)
+            saved = (angles > 0) & (maps[1] > 0)
+            np.copyto(made["gt_field"], tangent_field(saved, angles, TANGENTS[self._axis]), where=saved)
         return made
-
-    def _saved_tangents(self, window: Window, edge: np.ndarray) -> np.ndarray:
-        field, pixels = np.zeros((2, edge.size), np.float32), np.flatnonzero(edge)
-        field[:, pixels] = TANGENTS[self.angles_from][:, self._bytes(ANGLE, window).ravel()[pixels]]
-        return field.reshape(2, *edge.shape)
 
     def weighting(self, window: Window, classes: Classes, read_mask: MaskReader) -> dict[str, np.ndarray]:
         rasters, (height, width) = self._float_rasters, (self.image.height, self.image.width)
@@ -102,14 +119,22 @@ class TileLabels(RasterLabels):
         for raster in self._float_rasters.values():
             raster.read(*window)
 
-    def angle_agreement(self) -> np.ndarray:
-        """How well the saved angles follow the edges, summed over the edge pixels: as they are read, and mirrored."""
-        if ANGLE not in self.others or BOUNDARY not in self.others:
-            return np.zeros(2)
-        window = window_of(self.raster.grid, 0, 0, 512, 512).clipped(self.raster.grid)
-        edge = self._bytes(BOUNDARY, window) > 0
-        seen, saved = tangents_along(edge.astype(np.float32)), self._saved_tangents(window, edge)
-        return np.array([np.square((seen * each).sum(axis=0)).sum() for each in (saved, saved[::-1])])
+    def angle_votes(self) -> np.ndarray:
+        """The evidence for the row axis and for the column axis."""
+        votes, grid = np.zeros(2, int), self.image.grid
+        if ANGLE not in self.others:
+            return votes
+        # In the tile's own pixels, because resampling breaks thin lines.
+        own = {
+            column: each if each.grid == grid else replace(each, grid=grid)
+            for column, each in self._byte_rasters.items()
+        }
+        lines = BOUNDARY if BOUNDARY in own else ANGLE
+        for window in evenly_spaced(list(window_of(grid, 0, 0, None, None).pieces(512)), PIECES_ASKED):
+            votes += count_votes(self._bytes(ANGLE, window, own[ANGLE]), self._bytes(lines, window, own[lines]) > 0)
+            if axis_by(votes):
+                break
+        return votes
 
 
 def tangents_along(edge: np.ndarray) -> np.ndarray:

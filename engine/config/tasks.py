@@ -23,7 +23,7 @@ def build_task(config: Config, data: Datasets, download: bool) -> Task:
     block = config.task if isinstance(config.task, dict) else None
     kind = targets.locate(block["_target_"], "task") if block else _choose(config, data)
     name = getattr(kind, "kind", None)
-    finds_objects = isinstance(kind, type) and issubclass(kind, ObjectTask)
+    finds_objects = wants_objects(config)
     if finds_objects:
         data.request({"objects"})  # First, because it may add a class for the background.
     names = data.class_names or []
@@ -62,6 +62,16 @@ def build_task(config: Config, data: Datasets, download: bool) -> Task:
     data.request(getattr(task.loss, "targets", set()))
     task.description |= _describe(name, model_block, model, data)
     return task
+
+
+def wants_objects(config: Config) -> bool:
+    """Known without the data, whose classes depend on it."""
+    if isinstance(config.task, dict):
+        kind = targets.locate(config.task["_target_"], "task")
+        return isinstance(kind, type) and issubclass(kind, ObjectTask)
+    if config.task is not None:
+        return config.task in list(OBJECT_TASKS)
+    return _object_task(config.model, targets.locate(config.model["_target_"], "model")) is not None
 
 
 def _choose(config: Config, data: Datasets) -> type[Task]:

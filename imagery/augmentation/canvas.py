@@ -8,16 +8,19 @@ import shapely
 import torch
 
 from ..classes import IGNORE
+from ..ground import Zoom
 from ..object_samples import OBJECTS
 from ..objects import Objects, repaired, traced
 from ..raster_file import Window
 from .matrices import MatrixWarp
-from .resampling import EMPTY, Layers, Resampling, determinant
+from .resampling import EMPTY, Layers, Resampling, determinant, size_of
 
 Size = tuple[int, int]
 Sample = dict[str, Any]
 Reader = Callable[[Window], Sample]  # Gives a part of the sample, with targets of its own.
 Sieve = Callable[[Objects, Size], Objects]  # Picks among objects that may reach beyond an image of that size.
+
+_UNMOVED = np.eye(3).tolist()
 
 
 class Canvas:
@@ -29,19 +32,32 @@ class Canvas:
         self._sample: Sample = {}
         self._layers: Layers = {}
         self.objects: Objects | None = None
-        self.jacobian = np.eye(2)  # Of all warps so far, in the middle of the sample.
+        self._moves: list[tuple[np.ndarray, Size]] = []  # Each warp so far, with the size that it started from.
 
     @property
     def size(self) -> Size:
         return self._pending.shape[2], self._pending.shape[3]
+
+    @property
+    def zoom(self) -> Zoom:
+        """How much the middle of the sample has been enlarged, along the rows and the columns that it began with."""
+        jacobian = np.eye(2)
+        for matrix, (height, width) in self._moves:
+            middle = matrix @ ((width - 1) / 2, (height - 1) / 2, 1)
+            jacobian = (matrix[:2, :2] - np.outer(middle[:2] / middle[2], matrix[2, :2])) / middle[2] @ jacobian
+        across, down = np.hypot(*jacobian).tolist()
+        return down, across
 
     def warp(self, matrix: np.ndarray, size: Size, mode: str = "bilinear") -> None:
         """Move by a 3×3 matrix into an image of that size."""
         corners = _sources(matrix, size)
         if corners.min() < -0.5 or (corners > np.array(self.size[::-1]) - 0.5).any():
             self.layers()  # What it leaves empty must not show the ground that an earlier crop cut off.
-        middle = matrix @ ((self.size[1] - 1) / 2, (self.size[0] - 1) / 2, 1)
-        self.jacobian = (matrix[:2, :2] - np.outer(middle[:2] / middle[2], matrix[2, :2])) / middle[2] @ self.jacobian
+        self.warp_within(matrix, size, mode)
+
+    def warp_within(self, matrix: np.ndarray, size: Size, mode: str = "bilinear") -> None:
+        """The same for a warp that leaves nothing empty."""
+        self._moves.append((matrix, self.size))
         self._pending.add(matrix, size, mode)
 
     def bend(self, resampling: Resampling) -> None:
@@ -49,7 +65,8 @@ class Canvas:
         self._layers = resampling(self.layers())
         self._pending = MatrixWarp(self._layers["image"].shape)
         areas = determinant(resampling.jacobian).abs()
-        self.jacobian /= float(areas[areas > 0].median().nan_to_num(1)) ** 0.5
+        scale = float(areas[areas > 0].median().nan_to_num(1)) ** -0.5
+        self._moves.append((np.diag([scale, scale, 1]), self.size))
         if self.objects is not None:
             self.objects = _followed(self.objects, resampling.source[0].numpy())
 
@@ -64,7 +81,7 @@ class Canvas:
         if not self._layers:
             self._read_what_shows()
         pending = self._pending
-        if pending.shape[2:] != self._layers["image"].shape[2:] or (pending.matrices != np.eye(3)).any():
+        if self.size != size_of(self._layers["image"]) or pending.matrices[0].tolist() != _UNMOVED:
             pending.shape = torch.Size([*self._layers["image"].shape[:2], *self.size])
             self._layers = pending(self._layers, inplace=True)
             self._pending = MatrixWarp(pending.shape)
@@ -89,12 +106,14 @@ class Canvas:
         self._pending.matrices = self._pending.matrices @ shift(part.col, part.row)
 
     def _part_that_shows(self) -> Window:
-        matrix, limits = self._pending.matrices[0], np.array(self._whole[::-1])
-        corners = _sources(matrix, self.size).round(6)
-        margin = 0 if (matrix == matrix.round()).all() and abs(matrix[:2, :2]).sum() == 2 else 2  # To interpolate.
-        first = np.clip(np.floor(corners.min(axis=0)) - margin, 0, limits - 1).astype(int)
-        count = np.clip(np.ceil(corners.max(axis=0)) + margin + 1, first + 1, limits).astype(int) - first
-        return Window(*first[::-1].tolist(), *count[::-1].tolist())
+        matrix = self._pending.matrices[0]
+        only_rearranges = all(value.is_integer() for value in matrix.flat) and abs(matrix[:2, :2]).sum() == 2
+        margin, spans = 0 if only_rearranges else 2, []  # Interpolation reads the neighbours too.
+        for places, limit in zip(_sources(matrix, self.size).T.tolist()[::-1], self._whole, strict=True):
+            first = min(max(round(min(places)) - margin, 0), limit - 1)
+            spans.append((first, min(max(round(max(places)) + margin + 1, first + 1), limit) - first))
+        (row, height), (col, width) = spans
+        return Window(row, col, height, width)
 
 
 def shift(x: float, y: float) -> np.ndarray:

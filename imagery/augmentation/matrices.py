@@ -10,6 +10,7 @@ from .resampling import EMPTY, NOWHERE, Layers, Resampling, rescale_shares, size
 
 # How far a matrix may be from whole numbers and still only rearrange pixels: kornia's π is a float32.
 _ROUNDING = np.array([[1e-6, 1e-6, 1e-3], [1e-6, 1e-6, 1e-3], [1e-9, 1e-9, 1e-6]])
+_UNMOVED = np.eye(3)
 
 
 class MatrixWarp:
@@ -17,7 +18,7 @@ class MatrixWarp:
 
     def __init__(self, shape: torch.Size) -> None:
         self.shape = shape
-        self.matrices = np.tile(np.eye(3), (shape[0], 1, 1))  # From input (x, y, 1) to output, at pixel centres.
+        self.matrices = _UNMOVED[None].repeat(shape[0], axis=0)  # From input (x, y, 1) to output, at pixel centres.
         self.mode = "bilinear"
 
     def add(self, matrices: np.ndarray, size: Iterable[int], mode: str) -> None:
@@ -34,7 +35,7 @@ class MatrixWarp:
 
     def __call__(self, layers: Layers, inplace: bool) -> Layers:
         image = layers["image"]
-        still = (self.matrices == np.eye(3)).all((1, 2)) & (same_size := image.shape == self.shape)
+        still = (self.matrices == _UNMOVED).all((1, 2)) & (same_size := image.shape == self.shape)
         if still.all():
             return layers
         inverses = np.linalg.inv(self.matrices)

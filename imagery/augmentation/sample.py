@@ -90,7 +90,7 @@ class SampleAugmentation:
             for seed in range(TRIALS if self.warps else 1):
                 self._run(canvas := Canvas(_blank, size), None, seed)
                 sizes.append(canvas.size)
-                zooms.append(np.hypot(*canvas.jacobian)[::-1])
+                zooms.append(canvas.zoom)
             height, width = np.max(sizes, axis=0).tolist()
             self._geometries[size] = Geometry((height, width), np.array(zooms))
         return self._geometries[size]

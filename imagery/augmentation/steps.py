@@ -73,10 +73,11 @@ class Warp(Step):
         params = transform.update_transform_params(transform.get_params(), data)
         params |= transform.get_params_dependent_on_data(params, data)
         if type(transform) in _SYMMETRIES:
-            canvas.warp(*_symmetry(transform.apply(_CORNERS, **params), size))
+            canvas.warp_within(*_symmetry(transform.apply(_CORNERS, **params).tobytes(), size))
         elif type(transform).apply in _PLAIN_CROPS and not params.get("pad_params"):
             left, top, right, bottom = map(int, params["crop_coords"])
-            canvas.warp(shift(-left, -top), (bottom - top, right - left))
+            transform.apply(data["image"], **params)  # Refuses a crop that doesn't fit.
+            canvas.warp_within(shift(-left, -top), (bottom - top, right - left))
         else:
             traced = transform.apply(_coordinates(size), **params)
             if (matrix := _matrix_of(traced, size)) is not None:
@@ -139,19 +140,24 @@ class Recolour(Step):
 class _Inputs(Mapping[str, Any]):
     """What a transform may look at in order to draw its parameters. Most only ask for the image's size."""
 
+    KEYS = "image", "mask", "bboxes"
+
     def __init__(self, canvas: Canvas, needs_pixels: bool = False) -> None:
         self.canvas, self.needs_pixels = canvas, needs_pixels
 
     def __iter__(self) -> Iterator[str]:
-        return iter(("image", "mask", "bboxes"))
+        return iter(self.KEYS)
 
     def __len__(self) -> int:
-        return 3
+        return len(self.KEYS)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.KEYS
 
     def __getitem__(self, key: str) -> np.ndarray:
         canvas = self.canvas
         if key == "image" and not self.needs_pixels:
-            return np.broadcast_to(np.float32(0), (*canvas.size, 3))
+            return np.empty((*canvas.size, 0))
         if key == "image":
             return np.nan_to_num(canvas.layers()["image"][0].permute(1, 2, 0).numpy())
         if key == "mask":
@@ -174,8 +180,10 @@ def _coordinates(size: Size) -> np.ndarray:
 _CORNERS = _coordinates((2, 2))
 
 
-def _symmetry(corners: np.ndarray, size: Size) -> tuple[np.ndarray, Size]:
+@lru_cache(maxsize=64)
+def _symmetry(moved: bytes, size: Size) -> tuple[np.ndarray, Size]:
     """The matrix and output size of a flip or quarter turn, from what it does to the coordinates of 2×2 pixels."""
+    corners = np.frombuffer(moved, np.float32).reshape(_CORNERS.shape).astype(float)
     first = corners[0, 0]
     across, down = corners[0, 1] - first, corners[1, 0] - first
     inverse = np.array([across, down, first * (size[1] - 1, size[0] - 1, 1)]).T

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -134,3 +135,29 @@ def test_normalize():
     normalize = Normalize(Preprocessing(("a", "b"), "uint16", (10, 1000), (2, 500), (0, 0), (1, 1)))
     assert normalize(torch.tensor([[[[14, np.nan]], [[0, np.nan]]]])).tolist() == [[[[2, 0]], [[-2, 0]]]]
     assert not normalize.state_dict()
+
+
+def test_the_largest_16_bit_value_is_a_fill_only_far_from_all_others(write_raster):
+    values = np.random.default_rng(0).integers(100, 4000, (3, 32, 32)).astype(np.uint16)
+    white = values * 16
+    values[:, :8] = white[:, :8] = 65535
+    assert Preprocessing.measure([write_raster("a.tif", values)]).mean == pytest.approx(values[:, 8:].mean((1, 2)))
+    assert Preprocessing.measure([write_raster("b.tif", white)]).mean == pytest.approx(white.mean((1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("file", "names", "metres", "is_refused"),
+    [
+        ("a.tif", ("SR_B4", "SR_B5"), 10, True),
+        ("LC08_L2SP_190027_20220301.tif", ("B4", "B5"), 10, True),
+        ("a.tif", ("B4", "B5"), 30, True),
+        ("a.tif", ("B4", "B5"), 10, False),
+        ("a.tif", ("B04", "B05"), 30, False),
+    ],
+)
+def test_landsats_band_numbers_are_not_sentinel_2s(write_raster, file, names, metres, is_refused):
+    values = np.ones((2, 8, 8), np.uint16)
+    model = Preprocessing.measure([write_raster("s.tif", values, names=("B04", "B05"))])
+    scene = write_raster(file, values, names=names, transform=Affine(metres, 0, 500000, 0, -metres, 4000000))
+    with pytest.raises(DataError, match=r"Landsat.* B05 are other") if is_refused else nullcontext():
+        assert model.open(scene, resample=False).band_names == names

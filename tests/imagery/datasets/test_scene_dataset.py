@@ -246,7 +246,7 @@ def test_crops_are_the_same_from_memory_and_from_the_file(files, monkeypatch):
     paths = files.image(nodata=3), files.mask("mask.tif", [0, 1])
     held = SceneDataset(*paths, None, 8, 20)
     held[0]["image"].zero_()
-    monkeypatch.setattr("imagery.site_dataset.BYTES_READ_AHEAD", 0)
+    monkeypatch.setattr("imagery.catalogue.BYTES_READ_AHEAD", 0)
     first, second = (torch.manual_seed(0) and list(data) for data in (held, SceneDataset(*paths, None, 8, 20)))
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
