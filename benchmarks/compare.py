@@ -69,6 +69,11 @@ JOBS = {
     "asm": Job(
         "Polygons, ASM against ASM", lambda: median_seconds(workload("polygons").polygonize("asm"), 5), _PEER_ASM
     ),
+    "prepare": Job(
+        "Tiles and six masks, with start-up",
+        lambda: median_seconds(workload("preparation").command(), 3),
+        ("masks", f"{SCRATCH}/masks"),
+    ),
 }
 
 

@@ -4,6 +4,7 @@ With NumPy and Pillow: a plotting library would hold the interpreter's lock, and
 """
 
 import colorsys
+import importlib.util
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -137,6 +138,7 @@ def _one_line(text: str) -> str:
 
 @cache
 def _font() -> ImageFont.FreeTypeFont:
-    import matplotlib  # Pillow's own font has no accents, Greek or Cyrillic.
-
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
+    """Pillow's own has no accents, Greek or Cyrillic. Matplotlib's is found without the time that its import takes."""
+    package = importlib.util.find_spec("matplotlib")
+    assert package and package.origin
+    return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", 14)

@@ -1,8 +1,12 @@
 """Making good use of the cores and memory that this process was given."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -29,6 +33,18 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """For a job that makes no cycles: walking the libraries' objects again and again is a sixth of a short one."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def tune_process() -> None:

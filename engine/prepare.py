@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from engine.cli import command
-from engine.machine import keep_freed_memory
+from engine.machine import keep_freed_memory, rare_garbage_collection
 from engine.preparation.recipe import MASKS, OBJECT_FORMATS, Recipe
 
 if TYPE_CHECKING:
@@ -60,11 +60,12 @@ def main(argv: list[str] | None = None) -> int:
     args.classes = args.classes and _classes(args.classes)
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in fields(Recipe)})
 
-    from engine.preparation import prepare
-
     keep_freed_memory()
-    options = {"index": args.index, "workers": args.workers, "overwrite": args.overwrite}
-    report = prepare(args.images, args.labels, args.output, recipe, **options)
+    with rare_garbage_collection():
+        from engine.preparation import prepare
+
+        options = {"index": args.index, "workers": args.workers, "overwrite": args.overwrite}
+        report = prepare(args.images, args.labels, args.output, recipe, **options)
     _summarize(report, time.monotonic() - started)
     return 0
 

@@ -23,12 +23,14 @@ HARD = frozenset({BOUNDARY, VERTEX, ANGLE})
 
 
 def soft_bytes(targets: dict[str, np.ndarray]) -> np.ndarray:
-    maps, (down, across) = targets["gt_polygons_image"], targets["gt_field"]
-    stored = np.zeros((4, *down.shape), np.uint8)
-    stored[:3] = np.rint(np.minimum(maps, 1) * np.float32(255))
-    edge = stored[1] > 0
+    maps, field = targets["gt_polygons_image"], targets["gt_field"]
+    stored = np.zeros((4, *maps.shape[1:]), np.uint8)
+    for plane, out in zip(maps, stored, strict=False):
+        out[:] = np.rint(plane * np.float32(255))
+    edge = np.flatnonzero(stored[1] > 0)
+    down, across = field.reshape(2, -1).take(edge, axis=1)
     # A wall has no front or back, so π is 0.
-    stored[3][edge] = np.rint(np.arctan2(across[edge], down[edge]) * (255 / np.pi)) % 255
+    stored[3].put(edge, np.rint(np.arctan2(across, down) * (255 / np.pi)).astype(np.int16) % 255)
     return stored
 
 

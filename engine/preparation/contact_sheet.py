@@ -17,13 +17,15 @@ CONTACT_SHEET = "contact_sheet.png"
 PANELS, ACROSS = 12, 4
 SIDE = 256  # Never reduced: a shift of two pixels must show.
 LONGEST_TITLE = 28
+LONE_CLASS, TINT = (0, 255, 255), 30  # A colour that few roofs have, and its opacity inside an outline.
 
 
 def write_contact_sheet(folder: Folder, rows: list[Row], classes: Classes) -> None:
     rows = [(scene, tile) for scene, tile in rows if tile.class_count != 1] or rows
-    colours = drawing.class_colours(len(classes.names) + 1)
     has_background = classes.names[0] == BACKGROUND
-    colours = colours[:-1] if has_background else colours[1:]
+    colours = drawing.class_colours(len(classes.names) + 1)[1:]
+    if has_background:
+        colours = [(0, 0, 0), *([LONE_CLASS] if classes.binary else colours[:-1])]
     panels = {
         f"{number}. {tile.name[-LONGEST_TITLE:]}": _panel(folder, scene.cells(tile), classes, colours)
         for number, (scene, tile) in enumerate(evenly_spaced(rows, PANELS), 1)
@@ -42,15 +44,16 @@ def _panel(folder: Folder, cells: dict[str, str], classes: Classes, colours: lis
     masks = {piece: labels.mask(piece, as_saved, None) for piece in pieces}
     piece, mask = max(masks.items(), key=lambda item: np.count_nonzero(_borders(item[1])))
 
-    photo, mask = (
-        drawing.enlarge(each, SIDE) for each in (drawing.true_colour(image.read(*piece), image.band_names), mask)
-    )
-    opacity = np.where(mask == IGNORE, 0.7, np.where(_borders(mask), 0.9, 0.15))
-    opacity[(mask == 0) & (classes.names[0] == BACKGROUND)] = 0
-    painted = photo + (drawing.class_map(mask, colours) - photo.astype(np.float32)) * opacity[..., None]
-    panel = np.full((SIDE, SIDE, 3), 255, np.uint8)
-    panel[: len(mask), : mask.shape[1]] = painted[:SIDE, :SIDE]
-    return panel
+    photo = drawing.dimmed(drawing.true_colour(image.read(*piece), image.band_names))
+    photo, mask = drawing.enlarge(photo, SIDE), drawing.enlarge(mask, SIDE)
+    opacity = np.where(_borders(mask), np.uint8(255), np.uint8(TINT))
+    opacity[mask == IGNORE] = 180
+    if classes.names[0] == BACKGROUND:
+        opacity[mask == 0] = 0
+    panel = Image.new("RGB", (SIDE, SIDE), "white")
+    panel.paste(Image.fromarray(photo))
+    panel.paste(Image.fromarray(drawing.class_map(mask, colours)), mask=Image.fromarray(opacity))
+    return np.asarray(panel)
 
 
 def _borders(mask: np.ndarray) -> np.ndarray:
