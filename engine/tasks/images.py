@@ -55,7 +55,8 @@ class ImageTask(Task):
     def setup(self, state: State) -> None:
         for parameter in self.model.parameters():
             if parameter.ndim == 4:
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+                # `contiguous` would leave a 1×1 kernel's strides unlike its gradient's, which DDP warns of.
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if state.device.type == "cpu":
             machine.keep_freed_memory()
             models.speed_up(self.model)
