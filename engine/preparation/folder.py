@@ -34,7 +34,9 @@ class Folder:
             Scene(**scene | {"tiles": [Tile(**tile | {"window": Window(*tile["window"])}) for tile in scene["tiles"]]})
             for scene in plan.get("scenes", ())
         ]
-        self.classes = Classes(tuple(plan["names"]), dict(plan["indices"])) if plan else None
+        classes = [Classes(tuple(names), dict(indices)) for names, indices in plan.get("classes", ())]
+        # Without and with an assumed meaning of 255.
+        self.classes = (classes[0], classes[1]) if classes else None
         # Files of ours that no tile needs any more.
         self.stale: list[str] = plan.get("stale", [])
         # The last two versions of each index and picture: a crash may come between noting one and writing it.
@@ -64,9 +66,10 @@ class Folder:
         return name in self._digests
 
     def save(self) -> None:
-        assert self.classes
-        classes = {"names": self.classes.names, "indices": list(self.classes.indices.items())}
-        write_text(self._plan, json.dumps({"scenes": self.scenes, "stale": self.stale, **classes}, default=vars))
+        classes = [(each.names, list(each.indices.items())) for each in self.classes or ()]
+        write_text(
+            self._plan, json.dumps({"scenes": self.scenes, "stale": self.stale, "classes": classes}, default=vars)
+        )
         self._journal.unlink(missing_ok=True)
 
     def note_made(self, tile: Tile) -> None:

@@ -62,7 +62,7 @@ def _write_coco(file: TextIO, rows: list[Row], folder: Folder) -> None:
         {"id": number, "file_name": scene.cells(tile)[IMAGE], **_size(tile)}
         for number, (scene, tile) in enumerate(rows, 1)
     ]
-    head = json.dumps({"info": {}, "categories": _categories(folder.classes), "images": images})
+    head = json.dumps({"info": {}, "categories": _categories(folder.classes[0]), "images": images})
     file.write(f'{head[:-1]}, "annotations": [')
     for number, entry in enumerate(_annotations(rows, folder.path), 1):
         file.write(("\n" if number == 1 else ",\n") + json.dumps({"id": number, **entry}))

@@ -10,12 +10,14 @@ from engine.preparation.recipe import Recipe
 from engine.preparation.records import FOLDERS, IMAGE
 from imagery import DataError, Source, open_raster
 from imagery.catalogue import Catalogue
-from imagery.classes import Classes, Numbering, some
+from imagery.classes import Classes, Numbering, as_value, some
 from imagery.labelled_scenes import LabelledScenes
 from imagery.labels import Query, VectorLabels
 from imagery.places import File
 from imagery.sites import Site
 from imagery.survey import Survey
+
+WINDOWS_FOR_NAMED_CLASSES = 256  # They only have to tell what 255 means.
 
 
 def without_outputs(sources: list[Source], folder: Folder) -> list[Source]:
@@ -57,19 +59,22 @@ def _as_asked(recipe: Recipe, site: Site) -> Site:
     return site if labels is site.labels else replace(site, image=image, labels=labels)
 
 
-def find_classes(found: Catalogue, recipe: Recipe, earlier: Classes | None) -> Classes:
-    """`earlier` are the classes of the folder's other scenes. A value must mean one thing in all masks."""
+def find_classes(found: Catalogue, recipe: Recipe, earlier: tuple[Classes, Classes] | None) -> tuple[Classes, Classes]:
+    """As `Survey.classes`. `earlier` are those of the folder's other scenes: a value means one thing in all masks."""
     has_values = recipe.class_field or not isinstance(found.sites[0].labels, VectorLabels)
-    inherited = (earlier, earlier) if earlier else None
-    numbering = Numbering(recipe.classes, recipe.ignore_index, inherited if recipe.classes is None else None)
-    survey = Survey(found, None if has_values and recipe.classes is None else 256)
-    _, classes = survey.classes(numbering, for_objects=bool(recipe.objects))
-    if earlier and _legend(classes) != _legend(earlier):
+    survey = Survey(found, None if has_values and recipe.classes is None else WINDOWS_FOR_NAMED_CLASSES)
+    numbering = Numbering(recipe.classes, recipe.ignore_index)
+    if earlier and recipe.classes is None:
+        known = {*earlier[0].indices, 255, as_value(recipe.ignore_index)}
+        if all(values <= known for values in survey.values().values()):
+            numbering = replace(numbering, training=earlier)
+    stated, assumed = survey.classes(numbering, for_objects=bool(recipe.objects))
+    if earlier and _legend(stated) != _legend(earlier[0]):
         raise DataError(
-            f"These labels have the classes {_legend(classes)}, but the folder's other scenes have "
-            f"{_legend(earlier)}. Prepare all of them in one run, or choose another folder."
+            f"These labels have the classes {_legend(stated)}, but the folder's other scenes have "
+            f"{_legend(earlier[0])}. Prepare all of them in one run, or choose another folder."
         )
-    return classes
+    return stated, assumed
 
 
 def _legend(classes: Classes) -> str:

@@ -42,7 +42,9 @@ class Plan:
         for scene in filter(None, earlier):
             others.pop(scene.source, None)
 
-        self.classes = find_classes(found, recipe, folder.classes if others else None)
+        has_other_tiles = any(tile.class_count for scene in others.values() for tile in scene.tiles)
+        folder.classes = find_classes(found, recipe, folder.classes if has_other_tiles else None)
+        self.classes = folder.classes[1]
         self.columns = _columns(recipe, self.classes)
         clouds = recipe.cloud_mask if isinstance(recipe.cloud_mask, bool) else fingerprint([recipe.cloud_mask])
         meanings = self.classes.label_values, sorted(self.classes.indices.items(), key=repr)
@@ -54,7 +56,7 @@ class Plan:
         for scene, old in zip(self.scenes, earlier, strict=True):
             if old:
                 self._carry_over(scene, old)
-        folder.scenes, folder.classes = sorted([*others.values(), *self.scenes], key=lambda s: s.name), self.classes
+        folder.scenes = sorted([*others.values(), *self.scenes], key=lambda scene: scene.name)
         folder.stale = sorted(before - {file for scene in folder.scenes for file in scene.files})
 
     def _scene(self, site: Site, content: str) -> Scene:

@@ -78,13 +78,16 @@ def _choose(frame: _Tiles, free: np.ndarray, alike: list[Tile], share: float, rn
     """Random blocks of the free tiles, which bring the share of validation among the `alike` closest to `share`."""
     centres = shapely.get_coordinates(shapely.centroid(frame.footprints))
     blocks = list(_blocks(free, centres, len(free) / SPLIT_BLOCKS))
-    blocks = [blocks[number] for number in rng.permutation(len(blocks))]
-    areas = np.cumsum([0, *(sum(_area(frame.tiles[number]) for number in block) for block in blocks)])
+    areas = np.array([sum(_area(frame.tiles[number]) for number in block) for block in blocks])
     train, val = (sum(_area(tile) for tile in alike if tile.split == split) for split in (TRAIN, VAL))
-    count = int(np.abs(val + areas - share * (train + val + areas[-1])).argmin())
+    lacking, chosen = share * (train + val + areas.sum()) - val, []
+    for number in rng.permutation(len(blocks)):
+        if areas[number] < 2 * lacking:
+            chosen.append(number)
+            lacking -= areas[number]
     if 0 < share < 1:  # Neither side stays empty if there is enough for both.
-        count = min(max(count, not val), len(blocks) - (not train))
-    return np.isin(np.arange(len(frame.tiles)), np.concatenate([[], *blocks[:count]]))
+        chosen = (chosen or [areas.argmin()] * (not val))[: len(blocks) - (not train)]
+    return np.isin(np.arange(len(frame.tiles)), np.concatenate([[], *(blocks[number] for number in chosen)]))
 
 
 def _blocks(numbers: np.ndarray, centres: np.ndarray, most: float) -> Iterator[np.ndarray]:

@@ -181,3 +181,16 @@ def test_validation_gets_its_share(share):
     scenes = [scene(0, 20, "EPSG:32631", share)]
     assign_splits(scenes, scenes, share, seed=0)
     assert np.mean([tile.split == "val" for tile in scenes[0].tiles]) == pytest.approx(share, abs=0.03)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lone_whole_tile_is_for_training(seed):
+    scenes = [scene(0, 350, "EPSG:32631", 0.2)]
+    assign_splits(scenes, scenes, 0.2, seed)
+    assert [tile.split for tile in scenes[0].tiles] == ["train", "val"]
+
+
+def test_an_earlier_scene_never_decides_silently_what_255_means(files, prepare):
+    prepare(files.image("first.tif"), files.mask("first_mask.tif", [0, 1, 255]))
+    with pytest.raises(DataError, match="may mark objects or ground to ignore"):
+        prepare(files.image("second.tif"), files.mask("second_mask.tif", [0, 255]))
