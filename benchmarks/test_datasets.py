@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.workloads.data import frame_field_samples, frame_field_tiles
+from benchmarks.workloads.data import frame_field_lists, frame_field_samples, frame_field_tiles
 from imagery import SceneDataset
 
 CLASSES = {10: "building", 30: "road", 50: "cropland", 70: "forest", 100: "other"}
@@ -14,6 +14,10 @@ def banepa(real_data):
 @pytest.mark.parametrize("workload", [frame_field_samples, frame_field_tiles])
 def test_48_samples_to_normalised_batches(benchmark, real_data, workload):
     assert benchmark(workload())["gt_field"].shape == (8, 2, 256, 256)
+
+
+def test_48_samples_through_an_albumentations_list(benchmark, real_data):
+    assert benchmark(frame_field_lists())["gt_field"].shape == (2, 256, 256)
 
 
 @pytest.mark.parametrize("crop_size", [128, 512])

@@ -1,6 +1,7 @@
 """Polygon metrics during validation, so that a checkpoint can be chosen by the outlines that it gives."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ class PolygonScores(Handler):
             return
         _refuse_moved_windows(state, dataset)
         maps, names = _maps(state)
-        pixel_size = getattr(getattr(state.task, "preprocessing", None), "pixel_size", None)
+        known = getattr(state.task, "preprocessing", None)
+        pixel_size = known.pixel_size / math.sqrt(math.prod(known.zoom)) if known and known.pixel_size else None
         for window, valid, index in zip(maps, state.batch["valid"].cpu().numpy(), state.batch["index"], strict=True):
             if valid.any():
                 method = make_method(self.method, threshold=self.threshold)
@@ -74,7 +76,10 @@ def _dataset(state: State) -> Any:
 
 def _problem(dataset: Any) -> str | None:
     if not getattr(dataset, "has_outlines", False):
-        return "it has no true outlines. Use a SceneDataset whose `labels` are vectors, with no `samples_per_epoch`."
+        return (
+            "it has no true outlines. Use a SceneDataset whose `labels` are vectors, with no `samples_per_epoch` and "
+            "no warp in its `augmentation_list`."
+        )
     if len(dataset.class_names) > 2:
         return f"it needs one class of objects, but the labels have {', '.join(dataset.class_names)}."
     return None

@@ -19,7 +19,7 @@ Step = Callable[[Site], Site | None]
 SAMPLED_SITES = 512
 PROBLEMS_SHOWN = 20
 # Reading a tile's headers takes longer than reading its pixels, so each worker remembers this many that it has drawn.
-REMEMBERED_SITES = 8192
+REMEMBERED_SITES = 4096  # About 25 KB each.
 # Training visits a small dataset again and again. Decoded once, it is shared by all forked workers.
 BYTES_READ_AHEAD = 2**28
 

@@ -209,16 +209,14 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
 
     def _find_sites(self) -> Catalogue:
         found = super()._find_sites()
-        tiles = [
-            site.labels for site in found.sites if isinstance(site.labels, TileLabels) and ANGLE in site.labels.others
-        ]
         stated = None if self.angles_from == "auto" else self.angles_from
-        axis = stated
-        if tiles:
-            shuffled = ([tiles[number]] for number in np.random.default_rng(0).permutation(len(tiles)))
-            votes = (attempt_each(tile, TileLabels.angle_votes, self._problems)[0] for tile in shuffled)
-            axis = usual_axis((each for each in votes if each is not None), self.index_path, stated)
-        return found.then(partial(_measured_from, axis, bool(stated))) if axis else found
+        tiles = [site.labels for site in found.sites if isinstance(site.labels, TileLabels)]
+        if not (tiles := [tile for tile in tiles if ANGLE in tile.others]):
+            return found.then(partial(_measured_from, stated, True)) if stated else found
+        shuffled = ([tiles[number]] for number in np.random.default_rng(0).permutation(len(tiles)))
+        votes = (attempt_each(tile, TileLabels.angle_votes, self._problems)[0] for tile in shuffled)
+        axis = usual_axis((each for each in votes if each is not None), self.index_path, stated)
+        return found.then(partial(_measured_from, axis, bool(stated)))
 
 
 def _measured_from(axis: str, is_sure: bool, site: Site) -> Site:

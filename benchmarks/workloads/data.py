@@ -1,5 +1,6 @@
 """Frame-field samples, from the files to a normalised batch."""
 
+import os
 from collections.abc import Callable
 from itertools import count
 
@@ -26,6 +27,30 @@ def frame_field_samples() -> Callable[[], object]:
 def frame_field_tiles() -> Callable[[], object]:
     """48 tiles of a CSV index, with their targets read from files."""
     return _batches(FrameFieldSegmentationDataset(DATA / "peer-dataset" / "index.csv", samples_per_epoch=SAMPLES))
+
+
+def frame_field_lists() -> Callable[[], object]:
+    """The same tiles through the peer's own list of albumentations, one by one as the peer is timed."""
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations as A
+
+    listed = [
+        A.RandomCrop(SIDE, SIDE),
+        A.HorizontalFlip(),
+        A.VerticalFlip(),
+        A.RandomBrightnessContrast(),
+        A.Normalize(),
+    ]
+    dataset = FrameFieldSegmentationDataset(DATA / "peer-dataset" / "index.csv", augmentation_list=listed)
+    normalize = Normalize(dataset.measure())
+
+    def work() -> dict[str, torch.Tensor]:
+        for number in range(SAMPLES):
+            sample = dataset[number % len(dataset)]
+            sample["image"] = normalize(sample["image"])
+        return sample
+
+    return work
 
 
 def _batches(dataset: SiteDataset) -> Callable[[], object]:

@@ -60,7 +60,7 @@ class Datasets:
             with targets.blaming(key):
                 if self.preprocessing:
                     dataset.match(self.preprocessing, None if dataset is self.train else self.train)
-                    if dataset is self.val and hasattr(dataset, "zooms"):
+                    if key == "val_dataset" and hasattr(dataset, "zooms"):
                         self.preprocessing = as_scored(self.preprocessing, dataset.zooms)
                 elif dataset is not self.train:
                     foreign.check_classes(dataset, self.train)
