@@ -73,9 +73,18 @@ class Plan:
         tiles = [Tile(window, columns, tile_key(digest, site, window, self.classes)) for window in windows]
         inside = within(self._root, source.path)
         path = None if is_copied else f"./{inside}" if inside else os.path.abspath(source.path)
-        place = image.crs.to_wkt() if image.crs else None, list(image.transform[:6])
-        options = recipe.validation, recipe.seed, "coco" in recipe.objects
-        return Scene(address_of(source), content, path, *place, *options, [self._index], tiles)
+        return Scene(
+            source=address_of(source),
+            content=content,
+            image=path,
+            crs=image.crs.to_wkt() if image.crs else None,
+            transform=list(image.transform[:6]),
+            validation=recipe.validation,
+            seed=recipe.seed,
+            in_coco="coco" in recipe.objects,
+            indexes=[self._index],
+            tiles=tiles,
+        )
 
     def _serves_as_it_is(self, site: Site, whole: Window) -> bool:
         image, source = site.image, site.image.source

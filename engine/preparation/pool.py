@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ SECONDS_BETWEEN_LINES = 15
 _work: Callable[[int], Any]
 
 
-def in_parallel(work: Callable[[int], Result], count: int, workers: int) -> Iterator[Result]:
+def in_parallel(work: Callable[[int], Result], count: int, workers: int) -> Generator[Result, None, None]:
     """`work(0)`, `work(1)` and so on. The first runs here, so that workers inherit the compiled loops."""
     here = count if workers < 2 or count < 3 else 1
     yield from map(work, range(here))
@@ -57,7 +57,7 @@ def _run(number: int) -> Any:
     return _work(number)
 
 
-def with_progress(results: Iterator[Result], count: int) -> Iterator[Result]:
+def with_progress(results: Iterator[Result], count: int) -> Generator[Result, None, None]:
     """A bar on a terminal, and plain lines elsewhere."""
     shown = time.monotonic()
     if not sys.stderr.isatty():

@@ -90,7 +90,7 @@ def _image_file(raster: Raster, grid: Grid, image: np.ndarray) -> bytes:
     """With the scene's type, scale and band names. A mask marks what has no data, so that no value has to."""
     gaps, stored = np.isnan(image[0]), np.empty(image.shape, raster.dtype)
     if has_gaps := gaps.any():
-        np.copyto(image, np.float32([[[band.offset]] for band in raster.bands]), where=gaps)
+        np.copyto(image, np.array([[[band.offset]] for band in raster.bands]), where=gaps)
     for band, plane, out in zip(raster.bands, image, stored, strict=True):
         numbers = (plane.astype(np.float64) - band.offset) / band.scale if band.is_scaled else plane
         out[:] = numbers if stored.dtype.kind == "f" else np.rint(numbers)
