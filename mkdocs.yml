@@ -12,7 +12,6 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
 
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
-not_in_nav: /examples/
 
 markdown_extensions:
   - pymdownx.highlight
@@ -41,10 +40,14 @@ nav:
   - Mansard: README.md
   - Start:
       - Workflows: docs/workflows.md
+      - Switching: docs/switching.md
+      - Examples: examples/README.md
   - Training:
       - Configs: docs/configs.md
       - Data: docs/data.md
       - Imagery: docs/imagery.md
+      - Preparing tiles: docs/preparing.md
+      - PostGIS: docs/postgis.md
       - Augmentation: docs/augmentation.md
       - Models: docs/models.md
       - Losses: docs/losses.md

@@ -16,6 +16,7 @@ from imagery.labelled_scenes import LabelledScenes
 from imagery.labels import Query, RasterLabels
 from imagery.places import choose_blocks
 from imagery.preprocessing import evenly_spaced
+from imagery.sites import Site
 from imagery.survey import Survey
 
 WINDOWS_FOR_VALUES, WINDOWS_FOR_SHARES, WINDOWS_FOR_SPLITS, WINDOWS_FOR_BORDERS = 1024, 128, 64, 32
@@ -23,6 +24,7 @@ SAMPLED_IMAGES, SEEDS_TRIED = 16, 8
 COVERS_THE_GROUND = 0.8
 BUILDING_SIDE, LARGEST_BUILDING_SIDE = 48, 96  # Pixels. Past the second, a crop would show too little of a street.
 BLANK_BLOCK = 16
+NO_VALIDATION = 0.75  # As a split's unfairness: only a class that training lacks is worse.
 
 Keys = dict[str, Any]  # Of a dataset's block.
 
@@ -102,33 +104,33 @@ def look_at_sites(
     if "nodata" not in dataset and _has_black_border(survey):
         dataset = dataset | {"nodata": Because(0, "the imagery has solid black parts, and doesn't declare them")}
 
-    counts = survey.counts(classes, with_imagery=True)
-    if not (labelled := counts[:IGNORE].sum()):
+    pixels = _class_pixels(found, classes, WINDOWS_FOR_SHARES)
+    if not pixels.any():
         raise DataError(f"No pixel of {found.sites[0].image.name} has both data and a label.")
-    side = np.median(
-        [min(bottom - top, right - left) for top, left, bottom, right in (s.extent() for s in found.sites)]
+    sides = [min(bottom - top, right - left) for top, left, bottom, right in map(Site.extent, found.sites)]
+    shares = dict(zip(classes.names, (pixels / pixels.sum()).tolist(), strict=True))
+    data = Findings(
+        task, reason, dataset, inputs, found.count, imagery, pixels.sum().item(), float(np.median(sides)), shares
     )
-    shares = dict(zip(classes.names, (counts / labelled).tolist(), strict=False))
-    pixels = found.area * found.count * labelled / counts.sum()
-    data = Findings(task, reason, dataset, inputs, found.count, imagery, float(pixels), float(side), shares)
     if found.is_whole:  # Among more tiles than were opened, any split is fair.
-        data.fairest_seed = partial(_fairest_seed, found, classes, _class_pixels(found, classes, counts))
+        data.fairest_seed = partial(_fairest_seed, found, classes, pixels)
     return data
 
 
-def _class_pixels(found: Catalogue, classes: Classes, counts: np.ndarray) -> np.ndarray:
-    """On all the ground, from the counts of a sample of it."""
-    return counts[: len(classes.names)] / max(counts.sum(), 1) * found.area * found.count
+def _class_pixels(found: Catalogue, classes: Classes, windows: int) -> np.ndarray:
+    """Those with data on all the ground, estimated from a sample of it."""
+    survey = Survey(found, windows)
+    counts = survey.counts(classes, with_imagery=True)
+    outside = sum(np.count_nonzero(site.outside(window)) for site, window in survey.windows if site.part)
+    return counts[: len(classes.names)] / max(counts.sum() - outside, 1) * found.area * found.count
 
 
 def _fairest_seed(found: Catalogue, classes: Classes, totals: np.ndarray, share: float) -> int:
     """A few random blocks may hold all of a rare class, or nothing but nodata."""
 
     def unfairness(seed: int) -> float:
-        blocks = found.then(choose_blocks(found.sites, share, seed).keep)
-        counts = Survey(blocks, WINDOWS_FOR_SPLITS).counts(classes, with_imagery=True)
-        held_out = _class_pixels(blocks, classes, counts)[totals > 0] / totals[totals > 0]
-        return np.abs(held_out - share).max()
+        held_out = _class_pixels(found.then(choose_blocks(found.sites, share, seed).keep), classes, WINDOWS_FOR_SPLITS)
+        return np.abs(held_out[totals > 0] / totals[totals > 0] - share).max() if held_out.any() else NO_VALIDATION
 
     tried = {}
     for seed in range(SEEDS_TRIED):

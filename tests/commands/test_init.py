@@ -102,7 +102,13 @@ def test_a_field_of_codes_gets_its_names_from_the_field_that_spells_them(init):
     write_layer("a.gpkg", STRIPS, fid_=list(range(8)), cover=names, cover_id=[3, 5, 300, 9] * 2, type_date=dates)
     data = init("a.tif", "a.gpkg")
     assert (data.class_names, data.train.label_values) == (names[:3], [3, 5, 300])
-    assert init.block["classes"][9] == "ignore" and init.predict[-1] == "--polygons"
+    assert init.block["classes"][9] == "ignore"
+
+    small = "model={encoder_name: tu-test_resnet, encoder_weights: null, encoder_depth: 3, decoder_channels: [8, 8, 8]}"
+    assert cli.main([*init.train[1:], small, "trainer.max_steps=1"]) == 0
+    assert cli.main([*init.predict[1:], "--runtime", "torch"]) == 0
+    found = set(imagery.read_vectors("maps/land-cover/a.gpkg", field="class").values)
+    assert found and found <= set(names)
 
 
 def test_a_doubt_names_the_option_that_settles_it(init, refusal):
