@@ -1,6 +1,7 @@
 """The `mansard` script, and what all the commands share."""
 
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -37,6 +38,7 @@ def command(main: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> int:
         _show_messages()
+        _collect_rarely()
         if _OwnPackages not in sys.meta_path:
             sys.meta_path.insert(0, _OwnPackages)
         try:
@@ -52,6 +54,12 @@ def command(main: Callable[..., int]) -> Callable[..., int]:
             return status
 
     return run
+
+
+def _collect_rarely() -> None:
+    """Importing torch makes a million lasting objects, and each full collection goes through all: a second in all."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
 
 
 def _explain(error: Exception) -> tuple[str, int]:
