@@ -118,20 +118,22 @@ class Polygonizer:
         """Return the band's bottom, the rings and regions that it completes, and the top of those that it doesn't."""
         # Tiles lie on a lattice of our own, so the way in which the rows arrive can't change the result.
         for col in range(0, self.width, TILE_COLS):
-            cols = _span(col, TILE_COLS, self.width)
-            down, across = self._window(rows, self.height), self._window(cols, self.width)
-            window = read(down.start, across.start, len(down), len(across))
-            if np.isnan(window[0]).all():
-                self._tracer.skip_tile(rows, cols)
-                continue
-            # A rim of nodata closes the outlines at the scene's edge, and spares the methods their bounds checks.
-            values = np.pad(window.astype(np.float32, copy=False), [(0, 0), (2, 2), (2, 2)], constant_values=np.nan)
-            if self.full_scale != 1:
-                values /= self.full_scale
-            maps = self.method.read(values, self.band_names)
-            self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
+            self._trace_tile(read, rows, _span(col, TILE_COLS, self.width))
         rings, regions = self._tracer.close_band()
         return min(rows.stop, self.height), rings, regions, self._tracer.unfinished.y.min(initial=rows.stop)
+
+    def _trace_tile(self, read: Reader, rows: range, cols: range) -> None:
+        down, across = self._window(rows, self.height), self._window(cols, self.width)
+        window = read(down.start, across.start, len(down), len(across))
+        if np.isnan(window[0]).all():
+            self._tracer.skip_tile(rows, cols)
+            return
+        # A rim of nodata closes the outlines at the scene's edge, and spares the methods their bounds checks.
+        values = np.pad(window.astype(np.float32, copy=False), [(0, 0), (2, 2), (2, 2)], constant_values=np.nan)
+        if self.full_scale != 1:
+            values /= self.full_scale
+        maps = self.method.read(values, self.band_names)
+        self._tracer.add_tile(maps, (down.start - 2, across.start - 2), rows, cols)
 
     def _assemble(self, bottom: int, rings: Rings, regions: list[Region], next_top: int) -> Polygons:
         self.rows_done = bottom
