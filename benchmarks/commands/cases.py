@@ -30,7 +30,7 @@ CASES = {
     "train-scene": Case("`train`, one step", f"{SCENE}, {LABELS}", train("frame-field", ONE_STEP)),
     "train-tiles": Case("`train`, one step", TILES, train("tiles", ONE_STEP)),
     "train-bands": Case("`train`, one step", f"14 bands in strips, {SMALL_SCENE}", train("bands", ONE_STEP)),
-    "train-check": Case("`train --check`", TILES, train("tiles", "--check")),
+    "train-check": Case("`train --check`", f"14 bands in strips, {SMALL_SCENE}", train("bands", "--check")),
     "train-validation": Case("`train`, one validation", SMALL_SCENE, train("validation", ONE_STEP)),
     "train-checkpoints": Case(
         "`train`, saving a U-Net on ResNet-18", "1 → 10 times", train("checkpoints", "trainer.max_epochs={scale}")
@@ -69,9 +69,24 @@ CASES = {
         empty_caches=("XDG_CACHE_HOME",),
     ),
     "polygonize": Case("`polygonize`", f"Seven bands, {SCENE}", "polygonize maps.tif -o {out}/found.gpkg"),
+    "polygonize-first": Case(
+        "`polygonize`, compiling its loops",
+        "1,024 px",
+        "polygonize patch.tif --band 1 -o {out}/found.gpkg",
+        empty_caches=("NUMBA_CACHE_DIR",),
+    ),
     "evaluate-polygons": Case("`evaluate`", LABELS, "evaluate labels.gpkg found.gpkg"),
     "evaluate-raster": Case("`evaluate`", f"Two rasters, {SCENE}", "evaluate mask.tif found.tif"),
     "evaluate-mixed": Case("`evaluate`", f"A raster against {LABELS}", "evaluate labels.gpkg found.tif"),
+    "prepare": Case("`prepare`, all masks", SMALL_SCENE, "prepare small.tif labels.gpkg -o {out}"),
+    "prepare-tiles": Case(
+        "`prepare --no-tiling`, one mask",
+        "100 → 1,000 tiles",
+        "prepare tiles/images/*0.tif labels.gpkg --no-tiling --masks polygon -o {out}",
+    ),
+    "init-scene": Case("`init`", f"{SCENE}, {LABELS}", "init scene.tif labels.gpkg -o {out}/config.yaml"),
+    "init-tiles": Case("`init`", TILES, "init tiles/images tiles/masks -o {out}/config.yaml"),
+    "convert": Case("`convert`", "", "convert ../configs/peer.yaml"),
     "export": Case("`export`", "A U-Net on ResNet-18", "export ../models/checkpoints.ckpt -o {out}/model.onnx"),
 }
 

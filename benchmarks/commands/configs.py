@@ -48,6 +48,17 @@ CONFIGS = {
     "detection": run(DETECTOR, crops("patch.tif") | {"classes": ["building"]}, lr=0.003),
     "classification": run(CLASSIFIER, {"_target_": "imagery.ClassFolders", "root_dir": "pictures"}),
 }
+CONFIGS["peer"] = {
+    "model": UNET,
+    "loss": {"_target_": "torch.nn.BCEWithLogitsLoss"},
+    "optimizer": {"_target_": "torch.optim.Adam", "lr": 0.001},
+    "hyperparameters": {"batch_size": 4, "epochs": 1},
+    "pl_trainer": {"max_epochs": 1},
+    "train_dataset": {
+        "_target_": "pytorch_segmentation_models_trainer.dataset_loader.dataset.SegmentationDataset",
+        "input_csv_path": "index.csv",
+    },
+}
 CONFIGS["classification"]["trainer"]["max_steps"] = 1
 
 
