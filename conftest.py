@@ -7,6 +7,7 @@ import pytest
 from benchmarks.workloads import DATA
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
