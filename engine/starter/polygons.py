@@ -38,7 +38,7 @@ class Shapes:
             assert isinstance(site.labels, VectorLabels)
             image, polygons = site.image, site.labels.layer.polygons
             polygons = polygons[shapely.intersects(polygons, site.ground)]
-            to_pixels = np.linalg.inv(np.reshape(image.transform, (3, 3))[:2, :2])
+            to_pixels = np.linalg.inv(np.array(image.transform).reshape(3, 3)[:2, :2])
             ground = image.grid.ground_matrix()
             for polygon in evenly_spaced(polygons, max(SAMPLED_POLYGONS // len(sites), SAMPLED_SITES)):
                 sides.append((polygon.area * abs(np.linalg.det(to_pixels))) ** 0.5)

@@ -40,7 +40,11 @@ def look_at_scenes(images: list[str], labels: str, task: str | None, keys: Keys)
 
     query = Query(keys.get("layer"), keys.get("where"), keys.get("class_field"))
     scenes, found = find(query)
-    dataset = {"_target_": "imagery.SceneDataset", "images": images if images[1:] else images[0], "labels": labels}
+    dataset: Keys = {
+        "_target_": "imagery.SceneDataset",
+        "images": images if images[1:] else images[0],
+        "labels": labels,
+    }
     # A folder that also holds the labels can't be predicted as a whole.
     inputs = [scenes.images[0].path] if scenes.had_labels_among_images else images
     if not scenes.has_vectors:
@@ -121,7 +125,8 @@ def _class_pixels(found: Catalogue, classes: Classes, windows: int) -> np.ndarra
     """Those with data on all the ground, estimated from a sample of it."""
     survey = Survey(found, windows)
     counts = survey.counts(classes, with_imagery=True)
-    outside = sum(np.count_nonzero(site.outside(window)) for site, window in survey.windows if site.part)
+    masks = (site.outside(window) for site, window in survey.windows)
+    outside = sum(int(mask.sum()) for mask in masks if mask is not None)
     return counts[: len(classes.names)] / max(counts.sum() - outside, 1) * found.area * found.count
 
 
