@@ -68,6 +68,23 @@ def test_early_stopping_is_saved_whatever_the_order_and_stays_stopped(line, tmp_
     assert (summary["status"], summary["score"]) == ("stopped", 2.5)
 
 
+@pytest.mark.parametrize(
+    ("options", "epochs"),
+    [
+        ({"mode": "min", "stopping_threshold": 1.5}, 4),
+        ({"mode": "min", "divergence_threshold": 3.5}, 3),
+        ({"mode": "max", "stopping_threshold": 3.5}, 3),
+        ({"mode": "max", "divergence_threshold": 2.5}, 2),
+        ({"mode": "max", "patience": 1, "min_epochs": 3}, 4),
+        ({"mode": "max", "patience": 1, "min_steps": 17}, 5),
+    ],
+)
+def test_early_stopping_at_a_threshold_and_not_too_early(line, tmp_path, options, epochs):
+    for start in None, tmp_path / "checkpoints/last.ckpt":
+        handlers = [ModelCheckpoint(), EarlyStopping("score", **options), scores(3, 2, 4, 1, 1, 1)]
+        assert Trainer(handlers, output_dir=tmp_path, max_epochs=6).fit(*line(), resume_from=start).epoch == epochs
+
+
 def test_a_misspelt_monitor_loses_no_training(line, tmp_path):
     task, loader = line()
     with pytest.raises(ValueError, match="Did you mean 'loss/val'"):
