@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,5 +90,6 @@ def load_bundle(path: str | Path, trust: bool | Set[str] = False, described: Map
     try:
         model.load_state_dict(content["state_dict"])
     except RuntimeError as error:
-        raise ConfigError(f"The weights in {path} don't fit the model that it describes: {error}") from error
+        problem = textwrap.shorten(str(error), 400, placeholder=" ...")  # torch lists every tensor.
+        raise ConfigError(f"The weights in {path} don't fit the model that is described for it. {problem}") from error
     return Bundle(model.eval(), card)

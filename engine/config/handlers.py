@@ -44,10 +44,11 @@ def build_handlers(config: Config, norms: dict[str, int] | None) -> list[Any]:
         handlers.insert(0, callbacks.ComputeWeightNormLossesCallback(**norms))
     defaults: list[type] = [callbacks.CSVLogger, callbacks.TensorBoardLogger]
     defaults += [callbacks.Progress] * config.trainer.enable_progress_bar
-    defaults += [callbacks.ModelCheckpoint] * (not config.trainer.fast_dev_run)
-    defaults += [callbacks.Summary, callbacks.StopOnSignal]
-    added = [kind() for kind in defaults if not any(isinstance(handler, kind) for handler in handlers)]
-    return [*handlers, *added, save_config]
+    defaults += [callbacks.ModelCheckpoint, callbacks.Summary, callbacks.StopOnSignal]
+    handlers += [kind() for kind in defaults if not any(isinstance(handler, kind) for handler in handlers)]
+    if config.trainer.fast_dev_run:  # Its checkpoints would stand in the real run's way.
+        handlers = [handler for handler in handlers if not isinstance(handler, callbacks.ModelCheckpoint)]
+    return [*handlers, save_config]
 
 
 @on(Event.FIT_START, rank_zero=True)

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from engine.config import yaml_file
@@ -123,14 +123,28 @@ def _refuse_explosion(tree: dict[str, Any]) -> None:
         raise ConfigError(f"The config's interpolations expand to over {yaml_file.MAX_VALUES} values.")
 
 
-def resolve(tree: dict[str, Any], now: datetime) -> dict[str, Any]:
+def _values(node: Any, at: KeyPath, is_read: Callable[[KeyPath], bool]) -> Any:
+    def value(key: Any) -> Any:
+        path = (*at, str(key))
+        try:
+            child = node[key]
+        except OmegaConfBaseException:
+            if is_read(path):
+                raise
+            return MISSING
+        return _values(child, path, is_read) if OmegaConf.is_config(child) else child
+
+    return list(map(value, range(len(node)))) if OmegaConf.is_list(node) else {key: value(key) for key in node}
+
+
+def resolve(tree: dict[str, Any], now: datetime, is_read: Callable[[KeyPath], bool] = bool) -> dict[str, Any]:
+    """A value that can't be worked out is an error where it `is_read`, and `???` elsewhere."""
     _refuse_explosion(tree)
     OmegaConf.register_resolver("now", lambda form: now.strftime(form), replace=True)
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+        return _values(OmegaConf.create(tree), (), is_read)
     except OmegaConfBaseException as error:
         problem = str(error).splitlines()[0].rpartition("resolving interpolation: ")[2].strip('"')
         missing = re.match(r"Interpolation key '(.*)' not found", problem)
         hint = suggestion(missing[1], (".".join(path) for path, _ in walk(tree))) if missing else ""
         raise ConfigError(f"{error.full_key or 'The config'}: {problem}.{hint}") from None
-    return resolved

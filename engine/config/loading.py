@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +29,18 @@ class Document:
         tree, overrides = composing.compose(self.path, overrides)
         self.interpolated = interpolation.references(tree)
         interpolation.apply_overrides(tree, overrides)
-        tree = composing.fill_in_hydra(tree, self.path)
+        self._tree = tree = composing.fill_in_hydra(tree, self.path)
         self.interpolated |= interpolation.references(tree)
         self.mode, self.job = modes.mode_of(tree), modes.job_of(tree)
-        self._tree = tree if self.job else modes.without_other_jobs(tree)
         self.default_output_dir = f"runs/{self.path.stem}"
         # Targets may name a file in the working folder or beside the config.
         sys.path += [folder for folder in (os.getcwd(), str(self.path.resolve().parent)) if folder not in sys.path]
 
     def resolved(self, mask: Callable[[str], str] = str) -> Tree:
         """`mask` may turn `${...}` into `@{...}@`, which keeps it from being resolved."""
-        tree = interpolation.resolve(interpolation.map_text(self._tree, mask), self._now)
+        tree = interpolation.resolve(
+            interpolation.map_text(self._tree, mask), self._now, partial(modes.is_read, self.job)
+        )
         tree = interpolation.map_text(tree, lambda text: re.sub(r"@\{((?:oc\.env|now):.*?)\}@", r"${\1}", text))
         for keys, value in interpolation.walk(tree):
             if keys and secrets.is_secret_key(keys[-1]) and isinstance(value, str) and "${" not in value:
@@ -68,7 +70,7 @@ class Document:
 
     def run_job(self) -> int:
         """Do what a mode other than training asks for."""
-        return self.job.run(composing.without_hydra(self.resolved()), Notes())
+        return self.job.run(self.resolved(), Notes())
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> schema.Config:

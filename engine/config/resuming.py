@@ -46,9 +46,10 @@ def find_start(config: Config, folders: list[Path], resume: bool) -> Path | None
         return checkpoint.find_latest(folders) or named
     present = checkpoint.find_all(folders)
     if present and not (named and named.resolve() in map(Path.resolve, present)):
+        folder = present[0].parent
+        key = "output_dir" if config.output_dir in folder.parents else "dirpath for ModelCheckpoint"
         raise ConfigError(
-            f"{present[0].parent} already holds checkpoints. Add --resume to go on from them, "
-            "or choose another output_dir."
+            f"{folder} already holds checkpoints. Add --resume to go on from them, or choose another {key}."
         )
     return named
 

@@ -12,7 +12,6 @@ import yaml
 from engine import secrets
 from engine.config import interpolation, schema, yaml_file
 from engine.config.loading import VARIABLE, Document, Tree, known_keys
-from engine.config.peer.composing import without_hydra
 from engine.config.peer.notes import Notes
 from engine.errors import ConfigError
 
@@ -23,7 +22,7 @@ def converted(document: Document) -> str:
     """The same job in our terms, under comments that say what was translated."""
     notes = Notes()
     if document.job:
-        text = document.job.convert(without_hydra(document.storable()), notes)
+        text = document.job.convert(document.storable(), notes)
     else:
         tree = _short_tree(document, notes)
         safe = _without_secrets(tree)

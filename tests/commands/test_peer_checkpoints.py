@@ -111,6 +111,8 @@ def test_a_plain_model_gives_probabilities_once(options, activate):
     ("dataset", "prepare"),
     [
         ({"augmentation_list": None}, lambda raw: raw / 255),
+        ({"augmentation_list": None, "image_dtype": "uint16"}, lambda raw: raw / 65535),
+        ({"augmentation_list": None, "image_dtype": "native"}, lambda raw: raw),
         ({"augmentation_list": [{"_target_": "albumentations.pytorch.ToTensorV2"}]}, lambda raw: raw),
         (
             {"augmentation_list": [{"_target_": "albumentations.Normalize"}]},
@@ -188,6 +190,15 @@ def test_the_config_cannot_read_the_environment(monkeypatch):
     monkeypatch.setenv("PRIVATE", "bilinear")
     save(outer={"decoder_interpolation": "${oc.env:PRIVATE}"})
     assert "bilinear" not in repr(load_bundle("peer.ckpt").card)
+
+
+def test_a_detector_and_the_wrong_network_get_short_answers():
+    save()
+    with pytest.raises(ConfigError, match=r"don't fit the model.{,500}$"):
+        load_bundle("peer.ckpt", described={"model": {"_target_": "segmentation_models_pytorch.FPN", **ENCODER}})
+    save(rename="roi_heads.{}".format)
+    with pytest.raises(ConfigError, match=r"is a detector.*init_from=peer\.ckpt"):
+        load_bundle("peer.ckpt")
 
 
 def test_an_endless_config_and_a_cut_file_are_refused():

@@ -79,6 +79,7 @@ def polygonizer(kind="Simple", writer=None, **config):
 
 
 def test_a_config_that_names_no_output_gets_ours(job):
+    job |= {"optimizer": {"lr": "???"}, "callbacks": {"bar": {"_target_": "lightning.ProgressBar"}, "off": None}}
     assert run(job) == 0
     assert (band("predictions/b.tif") == mask_of(SHED, HOUSE)).all()
     assert len(read_vectors("predictions/a.gpkg")) == 2

@@ -92,6 +92,14 @@ callbacks: [{_target_: PL.callbacks.LearningRateMonitor}]
     assert (len(rates), rates[0], rates[-1]) == (4, pytest.approx(0.01 / 25), pytest.approx(0.01 / 25 / 1e4))
 
 
+def test_a_trial_leaves_no_checkpoint_in_the_real_runs_way(fit, capsys):
+    text = "callbacks: [{_target_: PL.callbacks.ModelCheckpoint, dirpath: kept}]"
+    fit(text, "roofs", "+pl_trainer.fast_dev_run=true")
+    fit(text)
+    assert train.main(["old.yaml", "output_dir=other", *SHORT]) == 2
+    assert "choose another dirpath" in capsys.readouterr().err
+
+
 def test_warm_up_checkpoints_and_resuming(fit):
     text = """
 optimizer: {_target_: torch.optim.SGD, lr: 0.1}

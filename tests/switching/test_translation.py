@@ -77,6 +77,43 @@ polygonizer: {_target_: PEER.Anything, password: '${oc.env:NOT_SET_ANYWHERE}'}
     assert "val_check_interval" in differs
 
 
+def test_gaps_in_keys_that_nothing_reads_stop_nothing(load):
+    config = load("""
+which: small
+sizes: {small: 2, large: '${oc.env:NOT_SET_ANYWHERE}', huge: '???'}
+task: binary
+metrics: [{_target_: torchmetrics.Accuracy, task: '${task}'}]
+hyperparameters: {batch_size: '${sizes.${which}}', val_batch_size: 4, classes: '${model.gone}'}""")
+    assert (config.hyperparameters.batch_size, config.task, config.metrics[0]["task"]) == (2, None, "binary")
+
+
+def test_arguments_that_spell_out_the_usual_are_passed_over(load):
+    text = """
+model: {_target_: PEER.FrameFieldModel, replace_seg_head: true, module_activation: null}
+val_dataset: {_target_: DATA.FrameFieldSegmentationDataset, size_mask_key: size_mask, image_width: 224}"""
+    config = load(text, base="field")
+    assert (list(config.model), list(config.val_dataset.target)) == (["_target_"], ["_target_"])
+    assert "Not used: model.replace_seg_head, val_dataset.image_width, val_dataset.size_mask_key." in config.notes
+
+
+@pytest.mark.parametrize(
+    ("text", "epochs"),
+    [
+        ("", 1000),
+        ("pl_trainer: {max_epochs: null, max_steps: -1}", 1000),
+        ("pl_trainer: {max_steps: 5}", None),
+        ("pl_trainer: {precision: 32}\ntrain_dataset: {_target_: imagery.SceneDataset}", 10),
+    ],
+)
+def test_a_run_with_no_limit_is_as_long_as_it_was(load, text, epochs):
+    assert load(text).trainer.max_epochs == epochs
+
+
+def test_the_least_length_holds_early_stopping_back(load):
+    config = load("pl_trainer: {min_epochs: 7, callbacks: [{_target_: PL.callbacks.EarlyStopping, verbose: true}]}")
+    assert config.callbacks == [{"_target_": "callbacks.EarlyStopping", "min_epochs": 7}]
+
+
 def test_a_config_of_ours_has_nothing_to_say(write):
     for path in (Path(__file__).parents[2] / "configs").glob("*.yaml"):
         assert load_config(path).notes == []
@@ -87,7 +124,9 @@ def test_a_config_of_ours_has_nothing_to_say(write):
     [
         ("callbacks: [{_target_: PL.callbacks.StochasticWeightAveraging}]", r"callbacks\.0: .*Averaging.*EMACallback"),
         ("callbacks: [{_target_: HOOK.MixStileCallback}]", "MixStileCallback is not .* callbacks.MixStyleCallback"),
-        ("callbacks: [{_target_: PL.callbacks.EarlyStopping, stopping_threshold: 1}]", "stopping_threshold is not"),
+        ("val_dataset: {_target_: DATA.ObjectDetectionDataset, bbox_format: xyxy}", "bbox_format: xyxy is not.*width"),
+        ("model: {_target_: PEER.FrameFieldModel, replace_seg_head: false}", "replace_seg_head: False is not"),
+        ("hyperparameters: {batch_size: '${sizes.small}'}\nsizes: {small: '???'}", "batch_size: .*Missing"),
         ("logger: {_target_: PL.loggers.WandbLogger}", "logger: .*WandbLogger.*MLFlowLogger"),
         ("loss: {_target_: PEER.custom_losses.loss.FancyFocal}", "FancyFocal.*losses.FocalLoss"),
         ("val_dataset: {_target_: DATA.RandomCropDataset}", "val_dataset: .*SceneDataset"),
@@ -198,7 +237,8 @@ logger:
     printed = capsys.readouterr().out
     assert not any(secret in printed for secret in ("from-environment", "in-default", "in-the-file"))
     new = yaml.safe_load(printed)
-    assert (new["output_dir"], new["trainer"]) == ("out/${now:%Y}", {"accelerator": "cuda", "devices": [0, 1]})
+    assert new["output_dir"] == "out/${now:%Y}"
+    assert new["trainer"] == {"accelerator": "cuda", "devices": [0, 1], "max_epochs": 1000}
     assert new["logger"]["uri"] == "postgresql://me:${oc.env:ODD}@localhost/${oc.env:WHERE,data}"
     assert (new["logger"]["token"], "root" in new, "name: '1e5'" in printed) == ("${oc.env:MY_TOKEN}", False, True)
 

@@ -12,6 +12,8 @@ from engine.config.peer.notes import Notes, peer_class, unsupported
 from engine.errors import ConfigError, suggestion
 from engine.settings import Block
 
+_HYDRAS = "_target_", "_convert_", "_recursive_", "hydra"
+
 
 class Arguments(Block):
     """Declares the keys that have an effect here. The others are listed as not used, unless they look misspelt."""
@@ -31,7 +33,7 @@ class Arguments(Block):
         for key, value in (arguments.model_extra or {}).items():
             if difflib.get_close_matches(key, absent, cutoff=0.92):
                 raise ConfigError(f"{prefix}{key}: unknown key.{suggestion(key, absent)}")
-            if key != "_target_" and value is not None:
+            if key not in _HYDRAS and value is not None:
                 notes.ignored(f"{prefix}{key}")
         return arguments
 

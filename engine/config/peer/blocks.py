@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from engine.config.peer.notes import Notes
+from engine.config.peer.notes import Notes, unsupported
 from engine.errors import ConfigError
 
 Block = dict[str, Any]
@@ -42,6 +42,14 @@ def discard(block: Block, keys: Iterable[str], where: str, notes: Notes) -> None
     for key in keys:
         if block.pop(key, None) is not None:
             notes.ignored(f"{where}.{key}".removeprefix("."))
+
+
+def discard_usual(block: Block, usual: Mapping[str, tuple[Any, str]], where: str, notes: Notes) -> None:
+    """`usual` has each key's one value that we follow, and the nearest thing to any other."""
+    for key, (value, nearest) in usual.items():
+        if block.get(key) not in (None, value):
+            raise unsupported(f"{where}.{key}", target_of(block[key]) or str(block[key]), nearest)
+    discard(block, usual, where, notes)
 
 
 def move(source: Block, old: str, destination: Block, new: str) -> None:

@@ -182,10 +182,6 @@ def _in_the_files_spelling(override: str, tree: Block) -> str:
     return override.replace("pl_", "", 1) if match and match[1] in block_at(tree, "trainer") else override
 
 
-def without_hydra(tree: Block) -> Block:
-    return {key: value for key, value in tree.items() if key != "hydra"}
-
-
 def fill_in_hydra(tree: Block, path: Path) -> Block:
     """Answer `${hydra:...}` from a block with what Hydra would know. Of the user's block, only the folder counts."""
     given = block_at(tree, "hydra")

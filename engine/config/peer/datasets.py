@@ -1,8 +1,9 @@
 """The peer's datasets."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from engine.config.peer.blocks import Block, block_at, discard, retarget, section, target_of
+from engine.config.peer.blocks import Block, block_at, discard, discard_usual, retarget, section, target_of
 from engine.config.peer.networks import draws_polygons
 from engine.config.peer.notes import Notes, peer_class
 from engine.errors import ConfigError
@@ -15,6 +16,19 @@ DATASETS = (
     "PolygonRNNDataset",
 )
 _OBJECTS_PER_BATCH = 32
+_COLUMNS = {f"{name}_mask_key": f"{name}_mask" for name in ("boundary", "vertex", "crossfield", "distance", "size")}
+_COLUMNS |= {"bounding_box_key": "bounding_boxes"}
+_USUAL: dict[str, tuple[Any, str]] = {key: (name, f"a column named {name}") for key, name in _COLUMNS.items()} | {
+    "multi_band_mask": (False, "a one-band polygon_mask, from which the other targets are worked out"),
+    "bbox_format": ("xywh", "boxes saved as x, y, width and height"),
+    "return_mask": (True, "ObjectDetectionDataset"),
+    "return_keypoints": (False, "boxes and masks alone"),
+}
+# We read these from the files, or do without them.
+_NEEDLESS = """
+    bbox_output_format image_dtype image_height image_width keypoint_key min_col_key min_row_key original_image_path_key
+    original_polygon_key reset_augmentation_function scale_h_key scale_w_key
+""".split()  # noqa: SIM905
 
 
 def translate_datasets(tree: Block, notes: Notes) -> None:
@@ -29,6 +43,8 @@ def translate_datasets(tree: Block, notes: Notes) -> None:
         else:
             continue
         dataset.pop("use_rasterio", None)
+        discard(dataset, _NEEDLESS, where, notes)
+        discard_usual(dataset, _USUAL, where, notes)
         for key in [key for key, value in dataset.items() if value is None]:
             del dataset[key]
 

@@ -8,7 +8,7 @@ from typing import Any
 import callbacks
 from engine.config.peer.blocks import Block, as_list, block_at, class_of, discard, rename, retarget, target_of
 from engine.config.peer.metrics import our_monitor
-from engine.config.peer.notes import Notes, peer_class, unsupported
+from engine.config.peer.notes import Notes, peer_class
 from engine.config.peer.objective import NORMS_HANDLER, asks_for_norms
 
 LIGHTNING = "pytorch_lightning.", "lightning."
@@ -65,9 +65,6 @@ def _translate(block: Any, where: str, tree: Block, run_name: str, notes: Notes)
     discard(block, _NEEDLESS[name], name, notes)
     if name == "ModelCheckpoint":
         _checkpoint(block)
-    elif name == "EarlyStopping":
-        for key in block.keys() & {"stopping_threshold", "divergence_threshold"}:
-            raise unsupported(f"{where}, EarlyStopping", key, "a handler of your own that calls state.stop()")
     elif name == "MLFlowLogger":
         _mlflow(block)
     elif name.endswith("Logger"):

@@ -34,6 +34,9 @@ class Top(Arguments):
     mask_builder: Any
 
 
+KEYS = Top.model_fields.keys()
+
+
 class Builder(Arguments):
     geo_df: Any
     root_dir: UserPath

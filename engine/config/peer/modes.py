@@ -3,22 +3,17 @@
 import importlib
 from typing import Any
 
-from engine.config import interpolation
+from engine.config import interpolation, schema
+from engine.config.interpolation import KeyPath
 from engine.config.peer.blocks import Block
 from engine.errors import ConfigError, suggestion
 
 TRAIN, VALIDATE = "train", "validate-config"
-# Each of these modules has `run(tree, notes)` and `convert(tree, notes)`.
+PEER_KEYS = "pl_model", "pl_trainer"
+FRAME_FIELD_KEYS = "compute_seg", "compute_crossfield", "seg_params"
+# Each of these modules has `run(tree, notes)`, `convert(tree, notes)`, and the `KEYS` that it reads.
 _JOBS = {"predict": "predicting", "predict-from-batch": "predicting", "build-mask": "masks"}
-_KEYS_OF_JOBS = {
-    "checkpoint_path": "predict",
-    "inference_image_reader": "predict",
-    "inference_processor": "predict",
-    "inference_threshold": "predict",
-    "polygonizer": "predict",
-    "export_strategy": "predict",
-    "mask_builder": "build-mask",
-}
+_KEYS_OF_JOBS = {"checkpoint_path": "predict", "inference_image_reader": "predict", "mask_builder": "build-mask"}
 
 
 def mode_of(tree: Block) -> str:
@@ -39,7 +34,11 @@ def job_of(tree: Block) -> Any:
     return importlib.import_module(f"{__package__}.{_JOBS[mode]}") if mode in _JOBS else None
 
 
-def without_other_jobs(tree: Block) -> Block:
-    """Training never reads their blocks, so a value that is still missing there, or a variable, must not stop it."""
-    used = {keys[0] for keys in interpolation.references({k: v for k, v in tree.items() if k not in _KEYS_OF_JOBS})}
-    return {key: "unread" if key in _KEYS_OF_JOBS and key not in used else value for key, value in tree.items()}
+def is_read(job: Any, path: KeyPath) -> bool:
+    """Configs hold the blocks of other modes, and scratch keys. A gap in those must not stop a job."""
+    key, *below = path
+    if job is not None:
+        return key in job.KEYS
+    if key == "hyperparameters" and below:
+        return below[0] in schema.Hyperparameters.model_fields or below[0].endswith("_batch_size")
+    return key in (*schema.Config.model_fields, *PEER_KEYS, *FRAME_FIELD_KEYS, "compound_loss", "hydra")

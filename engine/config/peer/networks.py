@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from engine.config.interpolation import walk
-from engine.config.peer.blocks import Block, block_at, class_of, discard, rename, retarget, target_of
+from engine.config.peer.blocks import Block, block_at, class_of, discard, discard_usual, rename, retarget, target_of
 from engine.config.peer.notes import Notes, peer_class, unsupported
 
 _MODULES = (
@@ -18,6 +18,11 @@ _MODULES = (
 _DETECTORS = "torchvision.models.detection."
 _POLYGON_MODELS = "models.PolygonRNN", "models.ModPolyMapper"
 _CHANNELS = "compute_interior", "compute_edge", "compute_vertex"
+_USUAL_HEADS = {
+    "replace_seg_head": (True, "the usual two-layer head, or an smp model alone"),
+    "module_activation": (None, "the usual ELU"),
+    "frame_field_activation": (None, "the usual tanh"),
+}
 
 
 def translate_model(tree: Block, notes: Notes) -> Any:
@@ -58,6 +63,7 @@ def draws_polygons(model: Any) -> bool:
 
 def _frame_field(model: Block, tree: Block, notes: Notes) -> None:
     """The top level switches the losses of each output, and the model its heads. An output needs both."""
+    discard_usual(model, _USUAL_HEADS, "model", notes)
     for key in "compute_seg", "compute_crossfield":
         if model.pop(key, True) is False or tree.get(key) is False:
             model[key] = False

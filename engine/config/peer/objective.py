@@ -82,6 +82,7 @@ def translate_optimization(tree: Block, notes: Notes) -> None:
     optimizer = block_at(tree, "optimizer")
     if peer_class(optimizer) in _OPTIMIZERS:
         retarget(optimizer, f"torch.optim.{class_of(optimizer)}", notes)
+        discard(optimizer, ["gc_loc"], "optimizer", notes)
         only_convolutions = optimizer.pop("gc_conv_only", False)
         if optimizer.pop("use_gc", False):
             section(tree, "hyperparameters")["centralize_gradients"] = "convolutions" if only_convolutions else True

@@ -11,6 +11,7 @@ from engine.config import targets
 from engine.config.peer.arguments import without_passwords
 from engine.config.peer.networks import translate_model
 from engine.config.peer.notes import Notes
+from engine.config.peer.predicting_blocks import Top
 from engine.config.peer.predicting_request import Request, read_request
 from engine.errors import ConfigError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from engine.prediction import Predictor
 
 log = logging.getLogger(__name__)
+KEYS = Top.model_fields.keys()
 
 
 def run(tree: dict[str, Any], notes: Notes) -> int:

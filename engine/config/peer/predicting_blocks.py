@@ -6,17 +6,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from engine.config.peer.arguments import Arguments, Database, files_in
+from engine.config.peer.blocks import as_list
 from engine.config.schema import UserPath
 
 DRIVER_SUFFIXES = {"geojson": ".geojson", "gpkg": ".gpkg", "esri shapefile": ".shp", "flatgeobuf": ".fgb"}
 
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 Probability = Annotated[float, Field(gt=0, lt=1)]
-Sides = Annotated[list[PositiveInt], BeforeValidator(_as_list), Field(min_length=1)]
+Sides = Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)]
 
 
 class Top(Arguments):
@@ -29,7 +25,7 @@ class Top(Arguments):
     polygonizer: Any = None
     export_strategy: Any = None
     save_inference: bool = True
-    callbacks: list[dict[str, Any]] = Field([])
+    callbacks: Annotated[list[dict[str, Any]], BeforeValidator(as_list)] = Field([])
     # For the checkpoint's network and input, and for the images where there is no reader.
     model: Any = None
     pl_model: Any = None
@@ -113,7 +109,7 @@ class Skeletons(Polygonizer):
 class PolygonSettings(Arguments):
     data_level: Probability | None = None
     seg_threshold: NonNegativeFloat | None = None
-    tolerance: Annotated[list[NonNegativeFloat], BeforeValidator(_as_list)] = Field([])
+    tolerance: Annotated[list[NonNegativeFloat], BeforeValidator(as_list)] = Field([])
     min_area: NonNegativeFloat | None = None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.config.peer import predicting_blocks as blocks
 from engine.config.peer.arguments import Arguments, read_target
+from engine.config.peer.blocks import class_of
 from engine.config.peer.notes import Notes, peer_class
 from engine.errors import ConfigError
 
@@ -87,7 +88,7 @@ def _read_callbacks(request: Request, notes: Notes) -> None:
     for block in request.top.callbacks:
         name = peer_class(block) or ""
         if not name.endswith("PolygonizerCallback"):
-            notes.ignored(str(block.get("_target_")).rpartition(".")[2])
+            notes.ignored(class_of(block))
             continue
         notes.translated(name)
         request.polygonizer = {"method": "asm"} if name.startswith("ActiveSkeletons") else {}

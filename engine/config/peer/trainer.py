@@ -1,5 +1,6 @@
 """Lightning's Trainer."""
 
+import re
 from typing import Any
 
 from engine.config.peer.blocks import Block, as_list, block_at, class_of, discard, move, section, target_of
@@ -21,6 +22,7 @@ _MISSING = {
     "weights_save_path": "ModelCheckpoint's dirpath",
 }
 _DATA_PARALLEL = "ddp", "dp", "DDP"
+_STOPPER = re.compile(r"(callbacks|(pytorch_)?lightning\..*)\.EarlyStopping")
 
 
 def translate_trainer(tree: Block, notes: Notes) -> None:
@@ -97,10 +99,10 @@ def _timing(trainer: Block, tree: Block, where: str, notes: Notes) -> None:
     interval = trainer.pop("val_check_interval", None)
     if interval is not None and not (isinstance(interval, float) and interval == 1):
         notes.differs("val_check_interval is not used: validation follows whole epochs, and `patience` counts those.")
-    stops_early = any(class_of(block) == "EarlyStopping" for block in as_list(tree.get("callbacks")))
+    stoppers = [each for each in as_list(tree.get("callbacks")) if _STOPPER.fullmatch(target_of(each))]
     for key in "min_epochs", "min_steps":
-        if stops_early and trainer.get(key) not in (None, 0, 1):
-            notes.differs(f"{key} doesn't hold EarlyStopping back: raise its patience instead.")
-        discard(trainer, [key], where, notes)
+        for stopper in stoppers if trainer.get(key) else ():
+            stopper.setdefault(key, trainer[key])
+        trainer.pop(key, None)
     if target_of(trainer.get("max_time")) == "datetime.timedelta":
         del block_at(trainer, "max_time")["_target_"]

@@ -4,6 +4,7 @@ import copy
 import difflib
 from collections.abc import Collection
 from pathlib import Path, PurePath
+from typing import Any
 
 from engine.config import schema
 from engine.config.interpolation import KeyPath, walk
@@ -14,16 +15,14 @@ from engine.config.peer.nearest import refuse_the_rest
 from engine.config.peer.notes import PACKAGE, Notes
 from engine.config.peer.trainer import translate_trainer
 from engine.config.peer.weights_file import is_peer_checkpoint
-from engine.settings import DEFAULT_EPOCHS
 
-_PEER_KEYS = "pl_model", "pl_trainer"
-_FRAME_FIELD_KEYS = "compute_seg", "compute_crossfield", "seg_params"
+_LIGHTNINGS_EPOCHS = 1000
 
 
 def translate(tree: Block, default_output_dir: str, interpolated: Collection[KeyPath], notes: Notes) -> Block:
     """`interpolated` are the keys that interpolations have used, which therefore had their effect."""
     tree = copy.deepcopy(tree)
-    is_peers = _is_peers(tree)
+    is_peers, has_peers_data = _is_peers(tree), _names_their_classes(tree.get("train_dataset"))
     _drop_hydras_keys(tree)
     hydra_folder = block_at(tree.pop("hydra", None), "run").get("dir")
     translate_trainer(tree, notes)
@@ -33,6 +32,8 @@ def translate(tree: Block, default_output_dir: str, interpolated: Collection[Key
     if is_peers and (model := networks.translate_model(tree, notes)) is not None:
         tree["model"] = model
         objective.drop_needless_loss(tree, notes)
+    if has_peers_data:  # So it was written for the peer, and isn't one of ours with a few of its spellings.
+        _follow_their_defaults(tree, interpolated, notes)
     datasets.translate_datasets(tree, notes)
     translate_augmentations(tree, notes)
     objective.translate_loss(tree, notes)
@@ -51,8 +52,21 @@ def translate(tree: Block, default_output_dir: str, interpolated: Collection[Key
 
 def _is_peers(tree: Block) -> bool:
     """Only then are unknown keys passed over, and monitors respelt: in a config of ours they would be mistakes."""
-    has_target = any(target_of(node).startswith((PACKAGE, *handlers.LIGHTNING)) for _, node in walk(tree))
-    return has_target or any(key in tree for key in _PEER_KEYS) or tree.get("mode") in (modes.TRAIN, modes.VALIDATE)
+    has_their_keys = any(key in tree for key in modes.PEER_KEYS) or tree.get("mode") in (modes.TRAIN, modes.VALIDATE)
+    return has_their_keys or _names_their_classes(tree)
+
+
+def _names_their_classes(node: Any) -> bool:
+    return any(target_of(block).startswith((PACKAGE, *handlers.LIGHTNING)) for _, block in walk(node))
+
+
+def _follow_their_defaults(tree: Block, interpolated: Collection[KeyPath], notes: Notes) -> None:
+    trainer = section(tree, "trainer")
+    if trainer.get("max_epochs") is None and trainer.get("max_steps") in (None, -1) and not trainer.get("max_time"):
+        trainer["max_epochs"] = _LIGHTNINGS_EPOCHS
+        notes.translated(f"no limit (Lightning's {_LIGHTNINGS_EPOCHS} epochs)")
+    if ("task",) in interpolated:  # There it is a scratch key, as for torchmetrics.
+        tree.pop("task", None)
 
 
 def _drop_hydras_keys(tree: Block) -> None:
@@ -65,15 +79,15 @@ def _drop_hydras_keys(tree: Block) -> None:
 
 
 def _drop_scratch_keys(tree: Block, interpolated: Collection[KeyPath], notes: Notes) -> None:
-    """The peer passes over any key. One that is nearly a real one is left, for the schema to name."""
-    for key in "pl_model", *_FRAME_FIELD_KEYS * _has_frame_field(tree):
+    """The peer passes over any key. One that looks like a misspelt real one is left, for the schema to name."""
+    for key in "pl_model", *modes.FRAME_FIELD_KEYS * _has_frame_field(tree):
         tree.pop(key, None)
     for at, kind in ((), schema.Config), (("hyperparameters",), schema.Hyperparameters):
         block = block_at(tree, *at)
         for key in [key for key in block if key not in kind.model_fields]:
             if any(path[: len(at) + 1] == (*at, key) for path in interpolated):
                 del block[key]
-            elif not difflib.get_close_matches(str(key), kind.model_fields, cutoff=0.82):
+            elif not difflib.get_close_matches(str(key), kind.model_fields.keys() - block.keys(), cutoff=0.82):
                 discard(block, [key], ".".join(at), notes)
 
 
@@ -97,7 +111,7 @@ def _has_frame_field(tree: Block) -> bool:
 
 
 def _say_what_differs(tree: Block, notes: Notes) -> None:
-    if _has_frame_field(tree):
+    if _has_frame_field(tree) and tree["model"].get("compute_crossfield", True):
         notes.differs("angle masks are read as angles and turn with the image, so the field learns true directions.")
     if objective.asks_for_norms(tree):
         notes.differs(
@@ -110,5 +124,3 @@ def _say_what_differs(tree: Block, notes: Notes) -> None:
         notes.differs("metrics count all of an epoch's pixels, and are not means over batches.")
     if any(class_of(handler).endswith("WarmupCallback") for handler in as_list(tree.get("callbacks"))):
         notes.differs("a warm-up freezes all of its epochs, not only the last.")
-    if "model" in tree and all(section(tree, "trainer").get(f"max_{u}") is None for u in ("epochs", "steps", "time")):
-        notes.differs(f"with no max_epochs, a run has {DEFAULT_EPOCHS} epochs, not Lightning's 1000.")

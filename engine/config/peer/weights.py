@@ -13,6 +13,7 @@ from engine import secrets
 from engine.card import Card
 from engine.config import targets
 from engine.config.peer import weights_file, weights_input
+from engine.config.peer.blocks import block_at, class_of
 from engine.config.peer.nearest import refuse_the_rest
 from engine.config.peer.networks import translate_model
 from engine.config.peer.notes import Notes
@@ -39,7 +40,10 @@ def as_checkpoint(path: Path, config: Mapping[str, Any]) -> dict[str, Any] | Non
     saved = weights_file.read(path)
     with targets.blaming(str(path)):
         if _finds_objects(saved):
-            raise ValueError("of the peer's models, only smp and frame-field ones predict here. Use init_from.")
+            raise ValueError(
+                "it is a detector or PolygonRNN of pytorch-segmentation-models-trainer, of whose models only smp and "
+                f"frame-field ones predict here. Train on from the weights that fit: mansard train CFG init_from={path}"
+            )
         block = _model_in(config) or _model_in(saved.config)
         if block is None:
             raise ValueError(
@@ -99,13 +103,12 @@ def _model_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _dataset_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    dataset = config.get("train_dataset")
-    return dataset if isinstance(dataset, dict) else {}
+    return block_at(config, "train_dataset")
 
 
 def _network_names(block: Any) -> list[tuple[str, str]]:
     blocks = targets.blocks_in(block, "")
-    return [(str(each["_target_"]).rpartition(".")[2], str(each.get("encoder_name", ""))) for each, _ in blocks]
+    return [(class_of(each), str(each.get("encoder_name", ""))) for each, _ in blocks]
 
 
 def _finds_objects(saved: Saved) -> bool:
@@ -123,12 +126,12 @@ def _input_of(saved: Saved, config: Mapping[str, Any]) -> tuple[Preprocessing, l
     if not steps and dataset:
         steps = weights_input.training_steps(dataset)
     elif not steps:
-        steps = weights_input.normalizing({})
+        steps = [weights_input.Normalize()]
         caveats.append("This model doesn't say how its images were normalised, so ImageNet's values are assumed.")
     if weights_input.resizes(dataset):
         caveats.append("This model was trained on resized images: give it scenes with the pixel size that those had.")
     bands = _convolutions(saved.weights)[0].shape[1]
-    return weights_input.preprocessing(steps, bands, dataset.get("selected_bands")), caveats
+    return weights_input.preprocessing(steps, bands, dataset), caveats
 
 
 def _convolutions(weights: Mapping[str, Tensor]) -> list[Tensor]:

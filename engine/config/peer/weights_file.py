@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
 MAX_CLASSES = 1000
 _SEARCHED_BYTES = 2**24
+_DESCRIBING = "model", "train_dataset"
 _NO_PLAIN_REFERENCE = re.compile(r"\$\{(?![\w.\[\]-]+\})")
 
 
 class Saved(NamedTuple):
     weights: dict[str, "Tensor"]  # The network's, without Lightning's prefix.
-    config: dict[str, Any]  # What the embedded config says of the network and its input. It may name any code.
+    config: dict[str, Any]  # The embedded config. It may name any code.
 
 
 class _Inert(list[Any]):
@@ -104,11 +105,8 @@ def _plain(node: Any, counter: Iterator[int], depth: int = 0) -> Any:
 
 
 def _description(saved: Any) -> dict[str, Any]:
-    """Only what is needed is resolved: the rest may refer to things that existed only while it trained."""
+    """Apart from the network and its input, it may refer to things that existed only while it trained."""
     tree = saved.get("cfg", saved) if isinstance(saved, dict) else None
     if not isinstance(tree, dict):
         return {}
-    needed = {key: tree[key] for key in ("model", "train_dataset") if key in tree}
-    while more := {key for keys in interpolation.references(needed) for key in keys[:1]} & tree.keys() - needed.keys():
-        needed |= {key: tree[key] for key in more}
-    return interpolation.resolve(needed, datetime.now())
+    return interpolation.resolve(tree, datetime.now(), lambda path: path[0] in _DESCRIBING)
