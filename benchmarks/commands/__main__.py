@@ -6,6 +6,7 @@ The inputs are generated once, which takes a few minutes and 3 GB of disk. It ru
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.commands.cases import CASES, WARM_UP, Case
 
+OUTPUTS = "outputs"  # Removed only after the table: that takes a while, and would disturb the next command.
 MAXRSS_PER_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10
 HEADER = "Command", "Input", "Wall, s", "CPU, s", "Peak, MB", "10×: wall", "CPU", "Peak", "Growth: CPU", "Peak"
 
@@ -30,7 +32,8 @@ class Cost(NamedTuple):
 
 def measure(case: Case, inputs: Path, scale: int) -> Cost:
     """Run the command among the inputs of that scale."""
-    with tempfile.TemporaryDirectory(dir=inputs) as scratch, tempfile.TemporaryFile("w+") as output:
+    scratch = tempfile.mkdtemp(dir=inputs / OUTPUTS)
+    with tempfile.TemporaryFile("w+") as output:
         arguments = [word.format(out=scratch, scale=scale) for word in shlex.split(case.command)]
         environment = os.environ | dict.fromkeys(case.empty_caches, scratch)
         started = time.perf_counter()
@@ -74,6 +77,7 @@ def main() -> int:
     # In a process of its own: a child's peak memory starts from its parent's.
     inputs = arguments.inputs.resolve()
     subprocess.run([sys.executable, "-m", "benchmarks.commands.inputs", inputs], stdout=sys.stderr, check=True)
+    (inputs / OUTPUTS).mkdir(exist_ok=True)
     for case in WARM_UP:
         measure(case, inputs, 1)
 
@@ -87,6 +91,7 @@ def main() -> int:
             except ChildProcessError as error:
                 print(error, file=sys.stderr)
                 status = 1
+    shutil.rmtree(inputs / OUTPUTS)
     return status
 
 

@@ -20,7 +20,7 @@ def train(config: str, *settings: str) -> str:
 
 
 SCENE, LABELS, TILES = "6,325 → 20,000 px", "20,000 → 200,000 polygons", "1,000 → 10,000 tiles of 128 px"
-SMALL_SCENE = "2,000 → 6,325 px"
+SMALL_SCENE, PATCH = "2,000 → 6,325 px", "1,024 → 3,238 px"
 ONE_STEP = "trainer.max_steps=1"
 
 CASES = {
@@ -31,7 +31,7 @@ CASES = {
     "train-tiles": Case("`train`, one step", TILES, train("tiles", ONE_STEP)),
     "train-bands": Case("`train`, one step", f"14 bands in strips, {SMALL_SCENE}", train("bands", ONE_STEP)),
     "train-check": Case("`train --check`", f"14 bands in strips, {SMALL_SCENE}", train("bands", "--check")),
-    "train-validation": Case("`train`, one validation", SMALL_SCENE, train("validation", ONE_STEP)),
+    "train-validation": Case("`train`, one validation", PATCH, train("validation", ONE_STEP)),
     "train-checkpoints": Case(
         "`train`, saving a U-Net on ResNet-18", "1 → 10 times", train("checkpoints", "trainer.max_epochs={scale}")
     ),
@@ -56,9 +56,7 @@ CASES = {
         "100 → 1,000 tiles",
         "predict ../models/pixels.onnx tiles/images/*0.tif --separate -o {out}",
     ),
-    "predict-objects": Case(
-        "`predict`: Faster R-CNN", "1,024 → 3,238 px", "predict ../models/detection.ckpt patch.tif -o {out}"
-    ),
+    "predict-objects": Case("`predict`: Faster R-CNN", PATCH, "predict ../models/detection.ckpt patch.tif -o {out}"),
     "predict-pictures": Case(
         "`predict`: a classifier", "1,000 → 10,000 JPEGs", "predict ../models/classification.onnx pictures -o {out}"
     ),

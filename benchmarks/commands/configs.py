@@ -42,7 +42,7 @@ CONFIGS = {
     "tiles": run(TINY_UNET, crops("tiles/images", "tiles/masks")),
     "frame-field": run(FRAME_FIELD, crops("scene.tif", steps=150)),
     "validation": run(
-        FRAME_FIELD, crops("../x1/patch.tif", steps=1) | {"allow_overlap": True}, val_dataset=scenes("small.tif")
+        FRAME_FIELD, crops("patch.tif", steps=1) | {"allow_overlap": True}, val_dataset=scenes("patch.tif")
     ),
     "checkpoints": run(UNET, crops("../x1/patch.tif", "../x1/labels.gpkg", steps=1)),
     "detection": run(DETECTOR, crops("patch.tif") | {"classes": ["building"]}, lr=0.003),
