@@ -1,6 +1,8 @@
 """Print a config of pytorch-segmentation-models-trainer as one of ours: `mansard convert OLD.yaml > new.yaml`."""
 
 import argparse
+import io
+import sys
 
 from engine.cli import command
 from engine.config.peer.command_line import parse_with_config
@@ -13,6 +15,8 @@ def main(argv: list[str] | None = None) -> int:
 
     from engine.config import Document, converted
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # What is printed becomes a YAML file, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     print(converted(Document(arguments.config, arguments.overrides)))
     return 0
 

@@ -181,6 +181,8 @@ hyperparameters: {resume_from_checkpoint: saved/last.ckpt}
 callbacks: [{_target_: PL.callbacks.ModelCheckpoint, dirpath: saved}]""")
     assert (config.init_from, config.hyperparameters.resume_from_checkpoint) == (Path("saved/last.ckpt"), None)
     assert config.callbacks[0]["dirpath"] == "saved/mansard"
+    Path("saved").rename("checkpoints")
+    assert load("pl_trainer: {default_root_dir: .}").output_dir == Path("mansard")
 
 
 def transform(load, text):
@@ -245,6 +247,13 @@ logger:
     monkeypatch.delenv("ODD")
     assert convert.main(["old.yaml", "~pl_trainer.gpus"]) == 0
     assert "${oc.env:ODD}" in capsys.readouterr().out
+
+
+def test_convert_writes_utf_8_in_any_locale(write, monkeypatch):
+    with Path("new.yaml").open("w", encoding="latin-1") as file:
+        monkeypatch.setattr(sys, "stdout", file)
+        assert convert.main([write(), "output_dir=edificações/屋顶"]) == 0
+    assert load_config("new.yaml").output_dir == Path("edificações/屋顶")
 
 
 def test_translating_imports_no_torch(write):

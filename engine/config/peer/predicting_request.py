@@ -127,7 +127,7 @@ def _read_polygonizer(request: Request, block: Any, notes: Notes) -> None:
 def _add_output(request: Request, output: Arguments, notes: Notes) -> None:
     if isinstance(output, blocks.OneRaster | blocks.ManyRasters):
         request.rasters = output
-        notes.differs("each raster is a GeoTIFF with one band of classes. output_probs_dir adds the probabilities.")
+        notes.differs("a raster has one band of classes. inference_processor.output_probs_dir adds all probabilities.")
         return
     if isinstance(output, blocks.VectorFile):
         request.layer = _layer_path(output, notes)

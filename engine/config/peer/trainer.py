@@ -101,8 +101,9 @@ def _timing(trainer: Block, tree: Block, where: str, notes: Notes) -> None:
         notes.differs("val_check_interval is not used: validation follows whole epochs, and `patience` counts those.")
     stoppers = [each for each in as_list(tree.get("callbacks")) if _STOPPER.fullmatch(target_of(each))]
     for key in "min_epochs", "min_steps":
-        for stopper in stoppers if trainer.get(key) else ():
-            stopper.setdefault(key, trainer[key])
-        trainer.pop(key, None)
+        if stoppers and (least := trainer.pop(key, None)):
+            for stopper in stoppers:
+                stopper.setdefault(key, least)
+        discard(trainer, [key], where, notes)
     if target_of(trainer.get("max_time")) == "datetime.timedelta":
         del block_at(trainer, "max_time")["_target_"]

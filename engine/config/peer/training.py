@@ -98,12 +98,13 @@ def _spare_peer_checkpoints(tree: Block, notes: Notes) -> None:
         del options["resume_from_checkpoint"]
         tree["init_from"] = tree.get("init_from") or start
         notes.differs(f"{start} is the peer's, so training starts from its weights, at epoch 0 with a new optimizer.")
-    for saver in as_list(tree.get("callbacks")):
-        if target_of(saver) == "callbacks.ModelCheckpoint" and saver.get("dirpath"):
-            folder = Path(str(saver["dirpath"]))
-            if any(map(is_peer_checkpoint, folder.expanduser().glob("*.ckpt"))):
-                saver["dirpath"] = str(folder / "mansard")
-                notes.differs(f"{folder} holds the peer's checkpoints, so ours go to {saver['dirpath']}.")
+    savers = [each for each in as_list(tree.get("callbacks")) if target_of(each) == "callbacks.ModelCheckpoint"]
+    places = [(saver, "dirpath", "") for saver in savers if saver.get("dirpath")]
+    for block, key, below in *places, (tree, "output_dir", "checkpoints"):
+        folder = Path(str(block[key]), below)
+        if any(map(is_peer_checkpoint, folder.expanduser().glob("*.ckpt"))):
+            block[key] = str(Path(str(block[key]), "mansard"))
+            notes.differs(f"{folder} holds the peer's checkpoints, so {key} is {block[key]}.")
 
 
 def _has_frame_field(tree: Block) -> bool:
