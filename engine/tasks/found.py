@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import contourpy
 import numpy as np
 import shapely
 import torch
-from skimage.measure import find_contours
 from torch import Tensor
 
 from imagery.objects import Objects, largest_part, repaired
@@ -32,11 +32,14 @@ def as_objects(found: Mapping[str, Tensor]) -> Objects:
 
 def _contour(mask: np.ndarray, box: np.ndarray) -> shapely.Geometry:
     """The outline of a mask that fills its box."""
-    shape, cell = shapely.Polygon(), (box[2:] - box[:2]) / mask.shape[::-1]
-    for line in find_contours(np.pad(mask, 1), 0.5):
-        if len(line) > 3:  # Contours never cross, so a hole is a second cover.
-            shape ^= repaired(shapely.Polygon((line[:, ::-1] - 0.5) * cell + box[:2]))
-    return shape.simplify(cell.min() / 4)
+    cell = (box[2:] - box[:2]) / mask.shape[::-1]
+    contours = contourpy.contour_generator(z=np.pad(mask, 1), fill_type="ChunkCombinedOffsetOffset")
+    (points,), (rings,), (parts,) = contours.filled(0.5, np.inf)
+    if points is None:
+        return shapely.Polygon()
+    pieces = shapely.from_ragged_array(shapely.GeometryType.POLYGON, (points - 0.5) * cell + box[:2], (rings, parts))
+    shape = (shapely.multipolygons(pieces) if len(pieces) > 1 else pieces[0]).simplify(cell.min() / 4)
+    return shape if shape.is_valid else repaired(shape)  # Rings may touch where a value is exactly 0.5.
 
 
 def as_tensors(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:

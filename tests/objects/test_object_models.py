@@ -119,6 +119,18 @@ def test_mask_targets_come_back_as_the_same_outline(tiny_task):
     assert outline.area == pytest.approx(truth.polygons[0].area, rel=0.03)
 
 
+def test_noisy_masks_give_valid_outlines_around_their_sure_cells():
+    masks = torch.randint(0, 5, (6, 1, 14, 14), generator=torch.Generator().manual_seed(0)) / 4  # Many are just 0.5.
+    masks[0] = 0
+    found = {"boxes": torch.tensor([[0.0, 0, 14, 14]] * 6), "labels": torch.ones(6).long(), "scores": torch.ones(6)}
+    outlines = as_objects(found | {"masks": masks}).polygons
+    assert shapely.is_valid(outlines).all() and outlines[0].is_empty
+    rows, cols = np.indices((14, 14)) + 0.5
+    for outline, mask in zip(outlines, masks[:, 0].numpy(), strict=True):
+        inside = shapely.contains_xy(outline, cols, rows)
+        assert inside[mask == 1].all() and not inside[mask == 0].any()
+
+
 def test_a_ring_that_crosses_itself_or_collapses_gives_a_valid_polygon():
     bow_tie, point = [[0, 0], [9, 6], [9, 0], [0, 3]], [[2, 2]] * 4
     found = {"boxes": torch.tensor([[0.0, 0, 9, 6]] * 2), "labels": torch.ones(2).long(), "scores": torch.ones(2)}
