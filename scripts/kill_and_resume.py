@@ -17,28 +17,17 @@ import time
 from pathlib import Path
 
 import torch
-
-import imagery
+from tiny_run import write_tiny_run
 
 CONFIG = """
-model:
-  _target_: models.FrameFieldModel
-  segmentation_model:
-    {_target_: segmentation_models_pytorch.Unet, encoder_name: tu-test_resnet, encoder_weights: null,
-     encoder_depth: 3, decoder_channels: [8, 8, 8], drop_path_rate: 0.2}
+model: {segmentation_model: {drop_path_rate: 0.2}}
 train_dataset:
-  _target_: imagery.SceneDataset
-  images: train.tif
-  labels: buildings.gpkg
-  crop_size: 32
   samples_per_epoch: 42
-  data_loader: {num_workers: 1}
   gpu_augmentation_list:
     - {_target_: kornia.augmentation.RandomRotation, degrees: 90.0}
     - {_target_: kornia.augmentation.ColorJitter, brightness: 0.2}
-val_dataset: {_target_: imagery.SceneDataset, images: val.tif, labels: buildings.gpkg, crop_size: 64}
 scheduler_list: [{scheduler: {_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, patience: 1}}]
-hyperparameters: {batch_size: 4, warmup_epochs: 1}
+hyperparameters: {warmup_epochs: 1}
 trainer: {accumulate_grad_batches: 2, log_every_n_steps: 3, accelerator: cpu, compile: false}
 callbacks:
   - {_target_: callbacks.EMACallback, decay: 0.9}
@@ -61,8 +50,7 @@ def changed(path: Path) -> int:
 
 
 def main(folder: Path, kills: int, ranks: int, seed: int) -> int:
-    imagery.write_town(folder, width=192, train_height=128, val_height=64)
-    (folder / "cfg.yaml").write_text(CONFIG)
+    write_tiny_run(folder, CONFIG)
     command = [sys.executable, "-m", "engine.train", "cfg.yaml", "--resume", f"trainer.devices={ranks}"]
     command.append(f"trainer.max_epochs={kills * ranks + 2}")
     quiet = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -11,20 +11,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import imagery
+from tiny_run import write_tiny_run
+
 from engine import Event, on, train
 
 CONFIG = """
-model:
-  _target_: models.FrameFieldModel
-  segmentation_model:
-    {_target_: segmentation_models_pytorch.Unet, encoder_name: tu-test_resnet, encoder_weights: null,
-     encoder_depth: 3, decoder_channels: [8, 8, 8]}
-train_dataset:
-  {_target_: imagery.SceneDataset, images: train.tif, labels: buildings.gpkg, crop_size: 32, samples_per_epoch: 8,
-   data_loader: {num_workers: 1}}
-val_dataset: {_target_: imagery.SceneDataset, images: val.tif, labels: buildings.gpkg, crop_size: 64}
-hyperparameters: {batch_size: 4}
+train_dataset: {samples_per_epoch: 8}
 trainer: {enable_progress_bar: false}
 logger: {_target_: callbacks.MLFlowLogger, experiment_name: long-run}
 callbacks:
@@ -60,8 +52,7 @@ if __name__ == "__main__":
     epochs = parser.parse_args().epochs
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        imagery.write_town(scratch, width=192, train_height=128, val_height=64)
-        Path("cfg.yaml").write_text(CONFIG)
+        write_tiny_run(Path(scratch), CONFIG)
         if status := train.main(["cfg.yaml", f"trainer.max_epochs={epochs}"]):
             sys.exit(status)
     quarters = [samples[epochs * part // 4 : epochs * (part + 1) // 4] for part in range(4)]
