@@ -39,6 +39,12 @@ def safe_name(text: str) -> str:
     return re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", text).lstrip(".") or "_"
 
 
+def config_text(text: str, keep_variables: bool = False) -> str:
+    """Keep a config's reader from taking `${` for the start of an interpolation."""
+    start = r"(\\*)\$\{" + (r"(?!oc\.env:\w+\})" if keep_variables else "")
+    return re.sub(start, r"\1\1\\${", text)
+
+
 def spreadsheet_text(text: str) -> str:
     """Keep a spreadsheet from reading a CSV cell as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

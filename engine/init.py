@@ -6,13 +6,20 @@ import logging
 import os
 import shlex
 from pathlib import Path
-from typing import Any
 
 from engine.cli import command
+from engine.data_options import (
+    SHARED_KEYS,
+    add_data_options,
+    classes_from,
+    naming_options,
+    number_or_text,
+    require_images_first,
+)
 from engine.files import safe_name
 from engine.starter.findings import CLASSIFICATION, LAND_COVER, TASKS
 
-DATASET_KEYS = "layer", "where", "class_field", "area", "classes", "ignore_index", "selected_bands", "nodata"
+DATASET_KEYS = *SHARED_KEYS, "selected_bands"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,20 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", "--output", metavar="YAML", type=Path, help="a new file (default: <task>.yaml)")
     parser.add_argument("--task", choices=TASKS, help="by default, what the labels look like")
 
-    add = parser.add_argument_group("where the data leaves a doubt (these are the dataset's keys)").add_argument
-    add("--layer", help="the labels' layer, in a file of several")
-    add("--where", metavar="SQL", help="which features are labels")
-    add("--class-field", metavar="FIELD", help="the attribute that holds the class")
-    add("--area", metavar="FILE", help="polygons around the ground that is labelled")
-    add("--classes", metavar="YAML", help="such as '{1: building, 255: building}'")
-    add("--ignore-index", metavar="VALUE", type=_number_or_text, help="a label value to leave out")
-    add("--selected-bands", metavar="BAND", type=_number_or_text, nargs="+", help="names, or numbers from 1")
-    add("--nodata", metavar="VALUE", type=float, help="the imagery's value for no data")
+    add = add_data_options(parser).add_argument
+    add("--selected-bands", metavar="BAND", type=number_or_text, nargs="+", help="names, or numbers from 1")
     return parser
-
-
-def _number_or_text(text: str) -> int | str:
-    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 @command
@@ -59,13 +55,11 @@ def main(argv: list[str] | None = None) -> int:
     from engine.starter.writing import ConfigText
 
     logging.getLogger("imagery").setLevel(logging.WARNING)  # The summary says the rest.
-    keys = _dataset_keys(args)
-    try:
+    args.classes = classes_from(args.classes)
+    keys = {key: getattr(args, key) for key in DATASET_KEYS if getattr(args, key) is not None}
+    require_images_first(args.paths)
+    with naming_options(DATASET_KEYS):
         data = look_at(list(map(os.path.expanduser, args.paths)), args.task, keys)
-    except ValueError as error:
-        if options := [f"--{key.replace('_', '-')}" for key in DATASET_KEYS if f"`{key}" in str(error)]:
-            error.add_note(f"init takes {' and '.join(options)}.")
-        raise
     data.reason = "--task says so" if args.task else data.reason
 
     hardware = Hardware.find()
@@ -86,17 +80,6 @@ def main(argv: list[str] | None = None) -> int:
     print(f"  mansard train {shlex.quote(str(path))}")
     print(f"  mansard predict {best} {' '.join(inputs)} --output {output}{polygons}")
     return 0
-
-
-def _dataset_keys(args: argparse.Namespace) -> dict[str, Any]:
-    from engine.config import yaml_file
-
-    keys = {key: getattr(args, key) for key in DATASET_KEYS if getattr(args, key) is not None}
-    if "classes" in keys:
-        keys["classes"] = yaml_file.parse(keys["classes"], "--classes")
-        if not isinstance(keys["classes"], dict | list | str):
-            raise ValueError(f"--classes is like '{{1: building, 255: building}}', not {args.classes!r}.")
-    return keys
 
 
 def _free_name(stem: str, also_as_config: bool) -> str:

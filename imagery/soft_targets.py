@@ -1,25 +1,43 @@
 """Frame-field targets as they were drawn, with antialiased outlines, which masks of 0 and 255 can't hold.
 
 A file has four bands of bytes: interior, edge and vertex as 255ths, and the edge's angle from the row axis.
+Its tags hold the fingerprints of the masks that were drawn with it, and it stands in only for those.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from .angle_masks import ROW, TANGENTS
+from .class_rasters import ClassRaster
 from .classes import Classes
 from .errors import DataError
+from .fingerprints import fingerprint
 from .labels import MaskReader
 from .pixel_loops import tangent_field
 from .raster_file import RasterFile, Window, window_of
+from .rasters import Raster
 from .resampling import read_nearest
 from .tile_labels import ANGLE, BOUNDARY, VERTEX, TileLabels
 
 SOFT = "soft_targets"
 # The columns that it stands in for.
 HARD = frozenset({BOUNDARY, VERTEX, ANGLE})
+
+
+def seals(mask: str, others: Mapping[str, str]) -> dict[str, str]:
+    """The tags of the soft targets that go with a tile's mask and its other files, which are given by column."""
+    files = {"mask": mask} | {column: file for column, file in others.items() if column in HARD}
+    return {column: fingerprint([file]) for column, file in files.items()}
+
+
+def labels_of_tile(raster: ClassRaster, image: Raster, others: dict[str, str]) -> TileLabels:
+    """If someone has edited or replaced a mask, the masks are the truth."""
+    if SOFT in others and seals(raster.file.path, others).items() <= RasterFile(others[SOFT]).tags().items():
+        return SoftLabels(raster, image, {column: file for column, file in others.items() if column not in HARD})
+    return TileLabels(raster, image, others)
 
 
 def soft_bytes(targets: dict[str, np.ndarray]) -> np.ndarray:
@@ -44,6 +62,10 @@ class SoftLabels(TileLabels):
         if (file.dtypes, file.grid.height, file.grid.width) != (("uint8",) * 4, self.image.height, self.image.width):
             raise DataError(f"{file.name} must have four bands of bytes, of the size of {self.image.name}")
         return file
+
+    @property
+    def bytes_per_pixel(self) -> int:
+        return 5
 
     def read_ahead(self) -> "SoftLabels":
         whole = window_of(self.raster.grid, 0, 0, None, None)

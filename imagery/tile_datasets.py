@@ -22,7 +22,7 @@ from .rasters import Raster
 from .redaction import redact
 from .site_dataset import SiteDataset, ground_under, require_count
 from .sites import Site
-from .soft_targets import HARD, SOFT, SoftLabels
+from .soft_targets import HARD, SOFT, labels_of_tile
 from .targets import FRAME_FIELD
 from .tile_index import read_index, read_weights
 from .tile_labels import ANGLE, BOUNDARY, COLUMNS, DISTANCE, SIZE, VERTEX, TileLabels
@@ -202,10 +202,7 @@ class FrameFieldSegmentationDataset(SegmentationDataset):
         }
 
     def _open_labels(self, image: Raster, mask: str, others: dict[str, str]) -> Labels:
-        raster = open_classes(mask, image, keep_nodata=True)
-        if SOFT in others:
-            return SoftLabels(raster, image, {column: file for column, file in others.items() if column not in HARD})
-        return TileLabels(raster, image, others)
+        return labels_of_tile(open_classes(mask, image, keep_nodata=True), image, others)
 
     def _find_sites(self) -> Catalogue:
         found = super()._find_sites()

@@ -7,12 +7,13 @@ import yaml
 
 import callbacks
 from engine.config import targets
+from engine.config.interpolation import map_text
 from engine.config.loading import Document
 from engine.config.peer.notes import Notes
 from engine.config.schema import Config
 from engine.errors import ConfigError
 from engine.events import Dispatcher, Event, on
-from engine.files import write_text
+from engine.files import config_text, write_text
 from engine.state import State
 
 
@@ -53,4 +54,5 @@ def build_handlers(config: Config, norms: dict[str, int] | None) -> list[Any]:
 
 @on(Event.FIT_START, rank_zero=True)
 def save_config(state: State) -> None:
-    write_text(state.output_dir / "config.yaml", yaml.safe_dump(state.config, sort_keys=False, allow_unicode=True))
+    tree = map_text(state.config, lambda text: config_text(text, keep_variables=True))
+    write_text(state.output_dir / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,25 +28,31 @@ def address_of(source: Source) -> str:
     return digest(source.path) if is_virtual(source.path) else os.path.realpath(source.path)
 
 
+class Identity(NamedTuple):
+    address: str
+    content: str  # The same for a file that was moved or copied.
+    version: str  # Changes when its files do.
+
+
 class Digests:
     """Reads each file once, however many scenes it serves."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Path, ...], tuple[str, list[int]]] = {}
 
-    def of_image(self, image: Raster) -> str:
-        """The same for a file that was moved or copied."""
+    def of_image(self, image: Raster) -> Identity:
         source, native = image.source, image.native
-        facts: list[object] = [source.stem, self._of_files(source)[0], _facts_of(native.grid)]
+        contents, dates = self._of_files(source)
+        facts: list[object] = [source.stem, contents, _facts_of(native.grid)]
         if is_virtual(source.path):  # An address may serve anything, and an archive holds many scenes.
             facts += [str(source), native.read(native.height // 2, native.width // 2, 64, 64)]
-        return digest(*facts)
+        return Identity(address_of(source), digest(*facts), digest(contents, dates))
 
-    def of_site(self, site: Site, *settings: object) -> str:
+    def of_site(self, site: Site, identity: Identity, *settings: object) -> str:
         """What all the tiles of a site are made from."""
         image, labels = site.image, site.labels
         bands = [(band.label, band.colour, band.nodata, band.scale, band.offset) for band in image.bands]
-        facts = [__version__, self._of_files(image.source), _facts_of(image.grid), bands, *settings]
+        facts = [__version__, identity.version, _facts_of(image.grid), bands, *settings]
         if isinstance(labels, RasterLabels):
             raster = labels.raster
             facts += [self._of_files(Source(raster.file.path)), _facts_of(raster.file_grid), raster.nodata]

@@ -1,19 +1,19 @@
 """An output folder's memory: which files are ours, what they were made from, and how far the work has come."""
 
-import hashlib
 import json
 import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from engine.files import atomic_path, write_text
 from engine.preparation.records import Scene, Tile
-from imagery.classes import Classes
+from imagery.classes import Classes, some
+from imagery.fingerprints import fingerprint
 from imagery.raster_file import Window
 
 log = logging.getLogger(__name__)
@@ -74,19 +74,34 @@ class Folder:
 
     def note_made(self, tile: Tile) -> None:
         with self._journal.open("a") as journal:
-            journal.write(json.dumps([tile.name, tile.key, tile.class_count]) + "\n")
+            journal.write(json.dumps([tile.name, tile.key, tile.class_count, tile.fingerprints]) + "\n")
 
     def _read_journal(self) -> None:
         if self._journal.exists():
             # What follows the last line break is half a line at most.
             lines = self._journal.read_text().split("\n")[:-1]
-            made = {(name, key): count for name, key, count in map(json.loads, lines)}
+            made = {(name, key): result for name, key, *result in map(json.loads, lines)}
             for tile in (tile for scene in self.scenes for tile in scene.tiles):
-                tile.class_count = made.get((tile.name, tile.key), tile.class_count)
+                if result := made.get((tile.name, tile.key)):
+                    tile.class_count, tile.fingerprints = result
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the files of the tiles that are made."""
+        tiles = (tile for scene in self.scenes for tile in scene.tiles if tile.class_count)
+        return {file: mark for tile in tiles for file, mark in zip(tile.files.values(), tile.fingerprints, strict=True)}
+
+    def keep_edits(self, earlier: dict[str, str]) -> None:
+        """Save what someone has changed in the files that are about to go. `earlier` are the former `fingerprints`."""
+        going = {self.path / file: earlier[file] for file in sorted(earlier.keys() - self.fingerprints().keys())}
+        paths = (path for path in going if path.is_file() and path.stat().st_size)
+        _keep_copies([path for path in paths if fingerprint([path]) != going[path]])
 
     def remove_stale(self) -> None:
         for file in self.stale:
             (self.path / file).unlink(missing_ok=True)
+        for name in {os.path.dirname(file) for file in self.stale}:
+            with suppress(OSError):  # Unless it is empty, it stays.
+                (self.path / name).rmdir()
         self.stale = []
 
     def require_free(self, names: Iterable[str]) -> None:
@@ -104,15 +119,18 @@ class Folder:
         path = self.path / name
         with atomic_path(path) as draft:
             yield draft
-            digests = [_digest(file) for file in (path, draft) if file.exists()]
+            digests = [fingerprint([file]) for file in (path, draft) if file.exists()]
             if path.exists() and digests[0] not in (*self._digests[name], digests[1]):
-                copy = path.with_suffix(f".edited-{int(path.stat().st_mtime)}{path.suffix}")
-                shutil.copy2(path, copy)
-                log.warning("%s was changed after it was prepared, so it is kept as %s.", path, copy.name)
+                _keep_copies([path])
             self._digests[name] = digests
             write_text(self._digests_file, json.dumps(self._digests))
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _keep_copies(edited: list[Path]) -> None:
+    copies = [path.with_suffix(f".edited-{int(path.stat().st_mtime)}{path.suffix}") for path in edited]
+    for path, copy in zip(edited, copies, strict=True):
+        shutil.copy2(path, copy)
+    if copies:
+        log.warning(
+            "Prepared files that were edited since have to be replaced. Your work is kept as %s.", some(copies, 3)
+        )

@@ -7,12 +7,12 @@ from pathlib import Path, PurePath
 from typing import Any, TextIO
 
 from engine.preparation.folder import Folder
+from engine.preparation.recipe import DEFAULT_INDEX
 from engine.preparation.records import FOLDERS, IMAGE, POLYGONS, TRAIN, VAL, Scene, Tile
 from imagery.annotations import read_annotations
 from imagery.classes import Classes
 from imagery.coco import coco_entry
 
-DEFAULT_INDEX = "index.csv"
 Row = tuple[Scene, Tile]
 
 

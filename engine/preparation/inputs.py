@@ -8,6 +8,7 @@ from functools import partial
 from engine.preparation.folder import Folder
 from engine.preparation.recipe import Recipe
 from engine.preparation.records import FOLDERS, IMAGE
+from engine.starter.polygons import Attributes, cover_the_ground
 from imagery import DataError, Source, open_raster
 from imagery.catalogue import Catalogue
 from imagery.classes import Classes, Numbering, as_value, some
@@ -18,6 +19,7 @@ from imagery.sites import Site
 from imagery.survey import Survey
 
 WINDOWS_FOR_NAMED_CLASSES = 256  # They only have to tell what 255 means.
+WINDOWS_FOR_COVER = 16
 
 
 def without_outputs(sources: list[Source], folder: Folder) -> list[Source]:
@@ -62,6 +64,8 @@ def _as_asked(recipe: Recipe, site: Site) -> Site:
 def find_classes(found: Catalogue, recipe: Recipe, earlier: tuple[Classes, Classes] | None) -> tuple[Classes, Classes]:
     """As `Survey.classes`. `earlier` are those of the folder's other scenes: a value means one thing in all masks."""
     has_values = recipe.class_field or not isinstance(found.sites[0].labels, VectorLabels)
+    if not (has_values or recipe.classes or earlier):
+        _refuse_land_cover(found, recipe)
     survey = Survey(found, None if has_values and recipe.classes is None else WINDOWS_FOR_NAMED_CLASSES)
     numbering = Numbering(recipe.classes, recipe.ignore_index)
     if earlier and recipe.classes is None:
@@ -75,6 +79,16 @@ def find_classes(found: Catalogue, recipe: Recipe, earlier: tuple[Classes, Class
             f"{_legend(earlier[0])}. Prepare all of them in one run, or choose another folder."
         )
     return stated, assumed
+
+
+def _refuse_land_cover(found: Catalogue, recipe: Recipe) -> None:
+    """Without its field of classes, it would be drawn as one object that fills every tile."""
+    if cover_the_ground(found, WINDOWS_FOR_COVER):
+        attributes = Attributes(found.sites, Query(recipe.layer, recipe.where))
+        if fields := attributes.candidates(any_name=True):
+            raise DataError(
+                f"{attributes.ask_which(fields)} If all the polygons are of one class, name it under `classes`."
+            )
 
 
 def _legend(classes: Classes) -> str:

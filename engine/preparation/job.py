@@ -12,12 +12,12 @@ from engine import machine
 from engine.preparation.advice import config_lines
 from engine.preparation.contact_sheet import CONTACT_SHEET, write_contact_sheet
 from engine.preparation.folder import Folder
-from engine.preparation.indexes import DEFAULT_INDEX, index_name, rows_of, write_indexes
+from engine.preparation.indexes import index_name, rows_of, write_indexes
 from engine.preparation.inputs import find_sites, within, without_outputs
 from engine.preparation.plan import Plan
 from engine.preparation.pool import in_parallel, with_progress
-from engine.preparation.recipe import Recipe
-from engine.preparation.records import TRAIN, VAL, Tile
+from engine.preparation.recipe import DEFAULT_INDEX, Recipe
+from engine.preparation.records import TRAIN, VAL, Made, Tile
 from engine.preparation.split import assign_splits
 from engine.preparation.tile_files import make_tile
 from imagery import DataError, find_rasters
@@ -65,7 +65,7 @@ def prepare(
         workers: how many processes draw tiles. By default one for each core.
         overwrite: also make the tiles that are up to date.
     """
-    recipe, output = recipe or Recipe(), Path(output).expanduser()
+    recipe, output, workers = recipe or Recipe(), Path(output).expanduser(), workers or machine.cores()
     if output.exists() and not output.is_dir():
         raise ValueError(f"the output must be a folder, but {output} is a file")
     if Path(index).suffix.lower() != ".csv":
@@ -81,18 +81,20 @@ def prepare(
         # As for a dataset, two lists whose names don't match are paired in order.
         found = find_sites(sources if isinstance(images, list | tuple) else iter(sources), labels, recipe, folder)
         indexes = {index, *(name for scene in folder.scenes for name in scene.indexes)}
-        plan = Plan(folder, sources, found, recipe, index)
+        written = folder.fingerprints()
+        plan = Plan(folder, sources, found, recipe, index, workers)
         tiles = [(site, tile) for site, scene in zip(plan.sites, plan.scenes, strict=True) for tile in scene.tiles]
         waiting = [(site, tile) for site, tile in tiles if overwrite or tile.class_count is None]
         for _, tile in waiting:
             tile.class_count = None
+        folder.keep_edits(written)
 
         # No index lists a file while it is being replaced.
         folder.save()
         if waiting or folder.stale:
             write_indexes(folder, indexes)
             folder.remove_stale()
-        problems = _make(waiting, plan.classes, folder, workers or machine.cores())
+        problems = _make(waiting, plan.classes, folder, workers)
         assign_splits(plan.scenes, folder.scenes, recipe.validation, recipe.seed)
         folder.save()
         write_indexes(folder, indexes)
@@ -105,7 +107,7 @@ def prepare(
             raise DataError(f"No pixel of {sources[0]} has both data and a label.")
         counts = Counter(str(tile.split) for _, tile in rows_of(folder, index))
         made = sum(bool(tile.class_count) for _, tile in waiting)
-        advice = config_lines(folder, index, plan.columns, plan.classes, recipe)
+        advice = config_lines(folder, index, plan.classes, recipe)
         return Report(output / index, output / CONTACT_SHEET, len(rows), made, dict(counts), advice)
 
 
@@ -123,12 +125,12 @@ def _make(tiles: list[tuple[Site, Tile]], classes: Classes, folder: Folder, work
                 name = site.image.name
                 problems.setdefault(name, result if name in result else f"{name}: {result}")
             else:
-                tile.class_count = result
+                tile.class_count, tile.fingerprints = result
                 folder.note_made(tile)
     return list(problems.values())
 
 
-def _attempt(tiles: list[tuple[Site, Tile]], classes: Classes, folder: Path, number: int) -> int | str:
+def _attempt(tiles: list[tuple[Site, Tile]], classes: Classes, folder: Path, number: int) -> Made | str:
     try:
         return make_tile(*tiles[number], classes, folder)
     except DataError as error:

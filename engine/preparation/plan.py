@@ -7,9 +7,10 @@ from pathlib import Path
 
 from engine.files import safe_name
 from engine.prediction.naming import distinct_stems
-from engine.preparation.digests import Digests, address_of, tile_key
+from engine.preparation.digests import Digests, Identity, address_of, tile_key
 from engine.preparation.folder import Folder
 from engine.preparation.inputs import find_classes, within
+from engine.preparation.pool import in_parallel
 from engine.preparation.recipe import LARGEST_TILE, MASKS, Recipe
 from engine.preparation.records import BOXES, IMAGE, MASK, POLYGONS, Scene, Tile
 from imagery import IGNORE, DataError, Source
@@ -22,34 +23,37 @@ from imagery.raster_file import Window
 from imagery.sites import Site
 from imagery.soft_targets import HARD, SOFT
 
+SITES_A_WORKER = 64  # Fewer are planned sooner than a process starts.
+
 
 class Plan:
     """Puts a run's scenes into the folder's records, in place of their earlier versions."""
 
-    def __init__(self, folder: Folder, sources: list[Source], found: Catalogue, recipe: Recipe, index: str) -> None:
-        self._folder, self._recipe, self._index, self._digests = folder, recipe, index, Digests()
+    def __init__(
+        self, folder: Folder, sources: list[Source], found: Catalogue, recipe: Recipe, index: str, workers: int
+    ) -> None:
+        self._recipe, self._index, self._digests = recipe, index, Digests()
         self._root, self.sites = os.path.realpath(folder.path), found.sites
-        contents = [self._digests.of_image(site.image) for site in self.sites]
+        workers = min(workers, len(self.sites) // SITES_A_WORKER)
+        self._identities = list(in_parallel(self._identify, len(self.sites), workers))
 
-        addresses = set(map(address_of, sources))
+        unlabelled = set(sources) - {site.image.source for site in self.sites}
+        addresses = {*(identity.address for identity in self._identities), *map(address_of, unlabelled)}
         others = {scene.source: scene for scene in folder.scenes if scene.source not in addresses}
         by_address = {scene.source: scene for scene in folder.scenes}
         by_content = {scene.content: scene for scene in others.values()}
-        earlier = [
-            by_address.get(address_of(site.image.source)) or by_content.pop(content, None)
-            for site, content in zip(self.sites, contents, strict=True)
-        ]
+        earlier = [by_address.get(each.address) or by_content.pop(each.content, None) for each in self._identities]
         for scene in filter(None, earlier):
             others.pop(scene.source, None)
 
         has_other_tiles = any(tile.class_count for scene in others.values() for tile in scene.tiles)
         folder.classes = find_classes(found, recipe, folder.classes if has_other_tiles else None)
         self.classes = folder.classes[1]
-        self.columns = _columns(recipe, self.classes)
+        self._columns = _columns(recipe, self.classes)
         clouds = recipe.cloud_mask if isinstance(recipe.cloud_mask, bool) else fingerprint([recipe.cloud_mask])
-        meanings = self.classes.label_values, sorted(self.classes.indices.items(), key=repr)
-        self._settings = self.columns, meanings, self.classes.names[0] == BACKGROUND, bool(recipe.class_field), clouds
-        self.scenes = [self._scene(site, content) for site, content in zip(self.sites, contents, strict=True)]
+        meanings = self.classes.names, self.classes.label_values, sorted(self.classes.indices.items(), key=repr)
+        self._settings = self._columns, meanings, bool(recipe.class_field), clouds
+        self.scenes = list(in_parallel(self._scene, len(self.sites), workers))
 
         before = {file for scene in folder.scenes for file in scene.files} | set(folder.stale)
         self._name_scenes(earlier, list(others.values()), before)
@@ -59,7 +63,11 @@ class Plan:
         folder.scenes = sorted([*others.values(), *self.scenes], key=lambda scene: scene.name)
         folder.stale = sorted(before - {file for scene in folder.scenes for file in scene.files})
 
-    def _scene(self, site: Site, content: str) -> Scene:
+    def _identify(self, number: int) -> Identity:
+        return self._digests.of_image(self.sites[number].image)
+
+    def _scene(self, number: int) -> Scene:
+        site, identity = self.sites[number], self._identities[number]
         recipe, image, source = self._recipe, site.image, site.image.source
         if recipe.tile_size:
             windows = [window for _, window in GridWindows([site], (recipe.tile_size,) * 2).counted()]
@@ -68,14 +76,14 @@ class Plan:
         else:
             raise DataError(f"{image.name} is {image.width}×{image.height} px, and must be cut: give a tile size.")
         is_copied = bool(recipe.tile_size) or not self._serves_as_it_is(site, windows[0])
-        columns = [IMAGE] * is_copied + self.columns
-        digest = self._digests.of_site(site, is_copied, self._settings)
+        columns = [IMAGE] * is_copied + self._columns
+        digest = self._digests.of_site(site, identity, is_copied, self._settings)
         tiles = [Tile(window, columns, tile_key(digest, site, window, self.classes)) for window in windows]
         inside = within(self._root, source.path)
         path = None if is_copied else f"./{inside}" if inside else os.path.abspath(source.path)
         return Scene(
-            source=address_of(source),
-            content=content,
+            source=identity.address,
+            content=identity.content,
             image=path,
             crs=image.crs.to_wkt() if image.crs else None,
             transform=list(image.transform[:6]),
@@ -117,7 +125,7 @@ class Plan:
                 continue
             tile.split = before.split if same_split else None
             if (before.name, before.key) == (tile.name, tile.key) and (before.class_count == 0 or self._exists(tile)):
-                tile.class_count = before.class_count
+                tile.class_count, tile.fingerprints = before.class_count, before.fingerprints
 
     def _exists(self, tile: Tile) -> bool:
         """A power cut may leave empty files."""

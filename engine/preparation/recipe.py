@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 MASKS = "polygon", "boundary", "vertex", "crossfield", "distance", "size"
 OBJECT_FORMATS = "boxes", "polygons", "coco"
+DEFAULT_INDEX = "index.csv"
 SMALLEST_TILE, LARGEST_TILE = 8, 8192  # A tile is drawn in memory, all at once.
 
 

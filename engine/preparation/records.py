@@ -1,6 +1,6 @@
 """What a prepared folder knows of its scenes and tiles, and where their files lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from imagery.raster_file import Window
 from imagery.soft_targets import SOFT
@@ -10,6 +10,7 @@ IMAGE, MASK, BOXES, POLYGONS = "image", "polygon_mask", "bounding_boxes", "polyg
 # The folder of each of the index's columns.
 FOLDERS = {column: column.removesuffix("s") + "s" for column in (IMAGE, MASK, *COLUMNS, SOFT, BOXES, POLYGONS)}
 TRAIN, VAL, UNUSED = "train", "val", "unused"
+Made = tuple[int, list[str]]  # A tile's `class_count` and `fingerprints`.
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Tile:
     name: str = ""
     # How many classes it holds, once it is made. A tile with none has no files.
     class_count: int | None = None
+    fingerprints: list[str] = field(default_factory=list)  # Of its files as they were written.
     split: str | None = None
 
     @property

@@ -14,42 +14,47 @@ from rasterio.enums import ColorInterp
 from rasterio.io import MemoryFile
 
 from engine.files import atomic_path
-from engine.preparation.records import BOXES, IMAGE, MASK, POLYGONS, Tile
+from engine.preparation.records import BOXES, IMAGE, MASK, POLYGONS, Made, Tile
 from imagery import IGNORE, Grid, Raster
 from imagery.annotations import polygon_entry
 from imagery.bands import Band
 from imagery.class_rasters import storage_for
 from imagery.classes import Classes
+from imagery.fingerprints import fingerprint
 from imagery.ground import compose
 from imagery.object_samples import take_objects
 from imagery.objects import Objects
+from imagery.raster_file import Window
 from imagery.sites import Site
-from imagery.soft_targets import SOFT, soft_bytes
+from imagery.soft_targets import SOFT, seals, soft_bytes
 from imagery.tile_labels import ANGLE, BOUNDARY, DISTANCE, SIZE, VERTEX
 
 BLOCK = 256
 
 
-def make_tile(site: Site, tile: Tile, classes: Classes, folder: Path) -> int:
-    """Write a tile's files, and count the classes on it. A tile with none is not written."""
-    window, paths = tile.window, {column: folder / file for column, file in tile.files.items()}
+def make_tile(site: Site, tile: Tile, classes: Classes, folder: Path) -> Made:
+    """Write a tile's files, unless it holds no class."""
+    window, paths = tile.window, {column: f"{folder}/{file}" for column, file in tile.files.items()}
     mask = site.mask(window, classes)
     image = site.read(window, mask)
     class_count = int(np.count_nonzero(np.bincount(mask.ravel())[:IGNORE]))
     if not class_count:
         for path in paths.values():
-            path.unlink(missing_ok=True)
-        return 0
+            Path(path).unlink(missing_ok=True)
+        return 0, []
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
-        for column, content in _contents(site, tile, classes, image, mask):
+        for column, content in _contents(site, window, paths, classes, image, mask):
             # Waiting for the disk after each of 100,000 small files would take longer than making them.
             with atomic_path(paths[column], durable=False) as draft:
                 draft.write_bytes(content)
-    return class_count
+    return class_count, [fingerprint([path]) for path in paths.values()]
 
 
-def _contents(site: Site, tile: Tile, classes: Classes, image: np.ndarray, mask: np.ndarray) -> Iterator[Any]:
-    window, wanted, values = tile.window, set(tile.columns), classes.label_values
+def _contents(
+    site: Site, window: Window, paths: dict[str, str], classes: Classes, image: np.ndarray, mask: np.ndarray
+) -> Iterator[tuple[str, bytes]]:
+    """Each column's file, which is written before the next is asked for."""
+    wanted, values = set(paths), classes.label_values
     corner = compose(site.image.transform, Affine.translation(window.col, window.row))
     grid = Grid(window.width, window.height, site.image.crs, corner if site.image.grid.is_placed else Affine.identity())
 
@@ -62,17 +67,20 @@ def _contents(site: Site, tile: Tile, classes: Classes, image: np.ndarray, mask:
     # Masks hold the user's own values, so that a model that learns from them predicts those.
     dtype, nodata = storage_for(values)
     table = np.array(values + [nodata] * (IGNORE + 1 - len(values)), dtype)
-    yield MASK, _geotiff(grid, table.take(mask)[None], nodata=nodata)
+    names = {f"CLASS_{value}": name for value, name in zip(values, classes.names, strict=True)}
+    yield MASK, _geotiff(grid, table.take(mask)[None], tags=names, nodata=nodata)
 
     masks, read_mask = {}, partial(site.mask, classes=classes)
     if SOFT in wanted:
-        masks[SOFT] = soft = soft_bytes(site.labels.frame_field(window, classes, read_mask))
+        soft = soft_bytes(site.labels.frame_field(window, classes, read_mask))
         edge, vertex = (soft[1:3, None] >= 128) * np.uint8(255)
         masks |= {BOUNDARY: edge, VERTEX: vertex, ANGLE: soft[3] & edge}
     if wanted & {DISTANCE, SIZE}:
         made = site.labels.weighting(window, classes, read_mask)
         masks |= {DISTANCE: made["distances"] / np.float32(window.height + window.width), SIZE: made["sizes"]}
     yield from ((column, _geotiff(grid, pixels)) for column, pixels in masks.items() if column in wanted)
+    if SOFT in wanted:
+        yield SOFT, _geotiff(grid, soft, tags=seals(paths[MASK], paths))
 
 
 def _lists(objects: Objects, values: list[int], grid: Grid) -> dict[str, Any]:
@@ -99,7 +107,12 @@ def _image_file(raster: Raster, grid: Grid, image: np.ndarray) -> bytes:
 
 
 def _geotiff(
-    grid: Grid, pixels: np.ndarray, bands: Sequence[Band] = (), valid: np.ndarray | None = None, **profile: Any
+    grid: Grid,
+    pixels: np.ndarray,
+    bands: Sequence[Band] = (),
+    valid: np.ndarray | None = None,
+    tags: dict[str, str] | None = None,
+    **profile: Any,
 ) -> bytes:
     """Made in memory, because GDAL only logs a failure to write to disk."""
     colours = [band.colour or "undefined" for band in bands]
@@ -116,6 +129,8 @@ def _geotiff(
                 file.descriptions = [band.label or "" for band in bands]
             if any(band.is_scaled for band in bands):
                 file.scales, file.offsets = [band.scale for band in bands], [band.offset for band in bands]
+            if tags:
+                file.update_tags(**tags)
             file.write(pixels)
             if valid is not None:
                 file.write_mask(valid)

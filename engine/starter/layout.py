@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.starter.findings import CLASSIFICATION, Because, Findings
 from engine.starter.listings import class_folders, look_at_class_folders, look_at_coco, look_at_index
 from engine.starter.scenes import Keys, look_at_scenes
-from imagery import DataError, find_rasters, is_vector_file
+from imagery import DataError, find_rasters
 from imagery.annotations import read_json
 from imagery.paths import suffix_of
 
@@ -75,8 +75,7 @@ def _look_at_one(paths: list[str], task: str | None, keys: Keys) -> Findings:
         return (look_at_index if is_index else look_at_coco)(labels, task, keys)
     if not images:
         find_rasters(labels)  # A mistyped name is the likelier mistake.
-    if not images or (is_vector_file(images[0]) and suffix_of(images[0]) != ".zip"):
-        raise DataError(f"Give the images first and then their labels, not {' '.join(paths[:2])}")
+        raise DataError(f"Give the images first and then their labels, not only {labels}")
     _check_options("scenes", task, keys)
     return look_at_scenes(images, labels, task, keys)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from engine.starter.findings import BUILDINGS, CLASSIFICATION, DETECTION, INSTANCES, LAND_COVER, Findings
-from engine.starter.scenes import Keys, image_opener, look_at_sites, measure
+from engine.starter.scenes import Keys, image_opener, look_at_sites, measure, tagged_names
 from imagery import DataError, open_classes
 from imagery.annotations import Annotation, read_annotations
 from imagery.catalogue import Catalogue
@@ -42,10 +42,13 @@ def look_at_index(path: str, task: str | None, keys: Keys) -> Findings:
     column, wanted = (mask, MASKS) if task in (BUILDINGS, LAND_COVER) else (listing, OBJECT_LISTS)
     if not column:
         raise DataError(f"{path} has no labels for {task}: it needs the column `{'` or `'.join(wanted)}`.")
+    first_mask = rows[0][mask] if mask else None
     rows = read_index(path, {"image": ["image"], "labels": [column]}, (), keys.get("root_dir"))
     dataset = {"_target_": INDEX_DATASETS[task], "input_csv_path": path} | keys
     images = [row["image"] for row in rows]
     if column == listing:
+        if first_mask and (names := tagged_names(open_classes(first_mask))):
+            dataset = {**dataset, "classes": names} | keys
         objects = [each for row in evenly_spaced(rows, SAMPLED_TILES) for each in read_annotations(row["labels"])[0]]
         return _look_at_objects(task, reason, dataset, images, objects)
 

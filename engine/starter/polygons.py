@@ -7,15 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from imagery.classes import MOST_INFERRED, Value, as_value, in_order, some
+from imagery.catalogue import Catalogue
+from imagery.classes import FOREGROUND, MOST_INFERRED, Classes, Value, as_value, in_order, some
 from imagery.errors import DataError
 from imagery.labels import Query, VectorLabels
 from imagery.preprocessing import evenly_spaced
 from imagery.sites import Site
+from imagery.survey import Survey
 from imagery.vectors import is_read_in_part, locate, open_layer
 
 SAMPLED_SITES, SAMPLED_POLYGONS = 32, 2000
 SQUARE_ENOUGH, LARGEST_BUILDING, FEWEST_PIXELS = 0.6, 2500, 16  # For the median polygon. The second is in m².
+COVERS_THE_GROUND = 0.8
 _CLASS_WORDS = re.compile(r"class|label|lulc|cover|land_?use|categor|crop|species|kind|type|^(?:lc|lu|clc|code)(?:_|$)")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _NO_CLASS = re.compile(r"\?*|no.?data|unlabell?ed|unclassified", re.IGNORECASE)
@@ -61,6 +64,12 @@ def _squareness(walls: np.ndarray) -> float:
     return abs(lengths @ np.exp(4j * angles)) / lengths.sum()
 
 
+def cover_the_ground(found: Catalogue, windows: int) -> bool:
+    """Whether the polygons do, as those of land cover and not of objects."""
+    counts = Survey(found, windows).counts(Classes.named([FOREGROUND]), with_imagery=False)
+    return counts[1] > COVERS_THE_GROUND * counts[:2].sum()
+
+
 class Attributes:
     """The attributes of the polygons on or near some sites."""
 
@@ -100,8 +109,9 @@ class Attributes:
         pairs = set(zip(self._columns[field], self._columns[spelling], strict=True)) if spelling else set()
         return {value: "ignore" if _NO_CLASS.fullmatch(str(name)) else str(name) for value, name in pairs}
 
-    def describe(self, field: str) -> str:
-        return f"{field} ({some(in_order(set(self._columns[field]) - {''}), 4)})"
+    def ask_which(self, fields: list[str]) -> str:
+        listed = "; ".join(f"{field} ({some(in_order(set(self._columns[field]) - {''}), 4)})" for field in fields)
+        return f"{self.name}: say with `class_field` which field holds the classes: {listed}."
 
     def _is_text(self, field: str) -> bool:
         return any(isinstance(value, str) and value for value in set(self._columns[field]))

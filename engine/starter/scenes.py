@@ -1,5 +1,6 @@
 """A look at imagery with vector or raster labels."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from engine.starter.findings import BUILDINGS, LAND_COVER, Because, Findings
-from engine.starter.polygons import Attributes, Shapes
+from engine.starter.polygons import Attributes, Shapes, cover_the_ground
 from imagery import IGNORE, DataError, Preprocessing, Raster, open_raster
 from imagery.catalogue import Catalogue
-from imagery.classes import FOREGROUND, Classes, Numbering, Value, in_order
+from imagery.class_rasters import ClassRaster
+from imagery.classes import FOREGROUND, Classes, Numbering, Value, in_order, some
 from imagery.labelled_scenes import LabelledScenes
 from imagery.labels import Query, RasterLabels
 from imagery.places import choose_blocks
@@ -21,7 +23,6 @@ from imagery.survey import Survey
 
 WINDOWS_FOR_VALUES, WINDOWS_FOR_SHARES, WINDOWS_FOR_SPLITS, WINDOWS_FOR_BORDERS = 1024, 128, 64, 32
 SAMPLED_IMAGES, SEEDS_TRIED = 16, 8
-COVERS_THE_GROUND = 0.8
 BUILDING_SIDE, LARGEST_BUILDING_SIDE = 48, 96  # Pixels. Past the second, a crop would show too little of a street.
 BLANK_BLOCK = 16
 NO_VALIDATION = 0.75  # As a split's unfairness: only a class that training lacks is worse.
@@ -59,7 +60,7 @@ def look_at_scenes(images: list[str], labels: str, task: str | None, keys: Keys)
         gaps = "ground between the polygons is ignored, unless a class is named background"
         dataset |= keys | {"class_field": Because(field, gaps)}
     else:
-        dataset |= {"classes": ["building" if (task or chosen) == BUILDINGS else FOREGROUND]} | keys
+        dataset |= {"classes": ["building" if chosen == BUILDINGS else FOREGROUND]} | keys
         if "area" not in keys:
             hint = "if only some districts are labelled, give them as `area`"
             dataset["labels"] = Because(labels, hint)
@@ -72,15 +73,13 @@ def look_at_scenes(images: list[str], labels: str, task: str | None, keys: Keys)
 
 def _judge(found: Catalogue, shapes: Shapes, attributes: Attributes, task: str | None) -> tuple[str, str, str | None]:
     """The task, the reason for it, and the class field."""
-    counts = Survey(found, WINDOWS_FOR_SHARES).counts(Classes.named([FOREGROUND]), with_imagery=False)
-    covering = counts[1] > COVERS_THE_GROUND * counts[:2].sum()
+    covering = cover_the_ground(found, WINDOWS_FOR_SHARES)
     fields = attributes.candidates(any_name=covering or task == LAND_COVER)
     if task == BUILDINGS or (task != LAND_COVER and shapes.are_buildings and not (covering and fields)):
         others = "".join(f" (--class-field {field} would map their kinds instead)" for field in fields[:1])
         return BUILDINGS, f"the polygons are small and have square corners{others}", None
     if len(fields) > 1:
-        listed = "; ".join(map(attributes.describe, fields))
-        raise DataError(f"{attributes.name}: say with `class_field` which of these holds the classes: {listed}.")
+        raise DataError(attributes.ask_which(fields))
     if fields:
         return LAND_COVER, f"the polygons have classes, in `{fields[0]}`", fields[0]
     return LAND_COVER, "the polygons are of one kind, and not like buildings (--task buildings says they are)", None
@@ -95,15 +94,17 @@ def look_at_sites(
     numbering = Numbering(dataset.get("classes"), dataset.get("ignore_index"))
     classes = Survey(found, WINDOWS_FOR_VALUES).classes(numbering)[1]
     if "classes" not in dataset:
-        tags = labels.raster.tags if isinstance(labels, RasterLabels) else {}
-        named = {value: tags[f"CLASS_{value}"] for value in classes.indices if f"CLASS_{value}" in tags} | (names or {})
+        named = tagged_names(labels.raster) if isinstance(labels, RasterLabels) else names or {}
         spec = {value: named.get(value) or _name_of(classes, value) for value in in_order(classes.indices)}
         if isinstance(labels, RasterLabels) and 255 in spec and not _holds(survey, 255) and spec[255] == "ignore":
             del spec[255]
         classes = Survey(found, WINDOWS_FOR_SHARES).classes(replace(numbering, spec=spec))[1]
         dataset = dataset | {"classes": Because(spec, "label value: name. Rename them, merge them, or write `ignore`")}
     if task == BUILDINGS and not classes.binary:
-        raise DataError(f"Buildings are one class, but {labels.name} has {len(classes.names)}. Use --task land-cover.")
+        raise DataError(
+            f"Buildings are one class, but {labels.name} has {some(classes.names)}. Use --task land-cover, or under "
+            "`classes` give the buildings' values one name, and the others `background` or `ignore`."
+        )
     survey.vet(classes)
     if "nodata" not in dataset and _has_black_border(survey):
         dataset = dataset | {"nodata": Because(0, "the imagery has solid black parts, and doesn't declare them")}
@@ -154,6 +155,12 @@ def measure(images: list[Raster]) -> Preprocessing:
             raise
         listed = ", ".join(f"{image.name} has {count}" for count, image in kinds.items())
         raise DataError(f"The images differ in their bands: {listed}. Name only those to train on.") from error
+
+
+def tagged_names(raster: ClassRaster) -> dict[Value, str]:
+    """As `mansard prepare` and `mansard predict` write them."""
+    tags = {key.removeprefix("CLASS_"): name for key, name in raster.tags.items() if re.fullmatch(r"CLASS_-?\d+", key)}
+    return {int(value): tags[value] for value in sorted(tags, key=int)}
 
 
 def _name_of(classes: Classes, value: Value) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from engine.files import config_text
 from engine.starter.findings import Because
 from imagery.redaction import hide_secrets, redact
 
@@ -53,7 +54,7 @@ class ConfigText:
         if _holds_secret(value):
             name = self.variables.setdefault(value, f"MANSARD_SECRET_{len(self.variables) + 1}")
             return _scalar(f"${{oc.env:{name}}}")
-        return _scalar(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))  # Or it would start an interpolation.
+        return _scalar(config_text(value))
 
 
 def _is_explained(value: Any) -> bool:

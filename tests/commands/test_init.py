@@ -97,7 +97,7 @@ def test_round_polygons_are_one_class_whatever_their_other_fields(init):
 
 def test_a_field_of_codes_gets_its_names_from_the_field_that_spells_them(init):
     write_raster("a.tif", noise(bands=5).astype(np.uint16))
-    names = ["no", "${oc.env:HOME}", 'a: "b"\n# c', ""] * 2
+    names = ["no", "${oc.env:HOME,a}", 'a: "b"\n# c', ""] * 2
     dates = ["2020-01-01"] * 3 + ["2021-01-01"] * 5
     write_layer("a.gpkg", STRIPS, fid_=list(range(8)), cover=names, cover_id=[3, 5, 300, 9] * 2, type_date=dates)
     data = init("a.tif", "a.gpkg")
@@ -106,6 +106,7 @@ def test_a_field_of_codes_gets_its_names_from_the_field_that_spells_them(init):
 
     small = "model={encoder_name: tu-test_resnet, encoder_weights: null, encoder_depth: 3, decoder_channels: [8, 8, 8]}"
     assert cli.main([*init.train[1:], small, "trainer.max_steps=1"]) == 0
+    assert load_config("runs/land-cover/config.yaml").train_dataset.target["classes"][5] == names[1]
     assert cli.main([*init.predict[1:], "--runtime", "torch"]) == 0
     found = set(imagery.read_vectors("maps/land-cover/a.gpkg", field="class").values)
     assert found and found <= set(names)
@@ -122,7 +123,7 @@ def test_a_doubt_names_the_option_that_settles_it(init, refusal):
     assert "--ignore-index" in refusal("a.tif", "grey.tif")
     assert "differ in their bands" in refusal(".", "a.gpkg", "--layer", "one", "--class-field", "crop_2020")
     assert init("a.tif", "a.gpkg", "--layer", "one", "--class-field", "CROP_2021").class_names == ["oat", "rye"]
-    assert init("a.tif", "grey.tif", "--classes", "{0: a, 128: b, 255: c}").class_names == ["a", "b", "c"]
+    assert init("a.tif", "grey.tif", "--classes", "0=a", "128=b", "255=c").class_names == ["a", "b", "c"]
 
 
 def test_a_mask_beside_its_image_with_a_black_border(init):
@@ -180,6 +181,30 @@ def test_an_index_and_a_coco_file(init):
     for outline, model in ([], "models.FasterRCNN"), ([[4, 4, 24, 4, 24, 24]], "models.MaskRCNN"):
         Path("coco.json").write_text(json.dumps(coco | {"annotations": [box | {"segmentation": outline}]}))
         assert init(".", "coco.json").class_names == ["background", "car"] and init.config.model["_target_"] == model
+
+
+def test_a_prepared_folder_keeps_its_class_names(init, capsys):
+    write_raster("a.tif", noise())
+    write_layer("a.gpkg", STRIPS, crop=["rye", "oat"] * 4)
+    prepare = ["prepare", "a.tif", "a.gpkg", "--tile-size", "32", "--workers", "1"]
+    assert cli.main([*prepare, "-o", "cover"]) == 2  # All the ground would be one object.
+    assert "--class-field" in capsys.readouterr().err
+    for options, names in (["-o", "cover"], []), (["-o", "fields", "--objects", "boxes"], ["background"]):
+        assert cli.main([*prepare, "--class-field", "crop", *options]) == 0
+        hint = next(line for line in capsys.readouterr().err.splitlines() if "mansard init" in line)
+        assert init(*shlex.split(hint.partition("mansard init")[2])).class_names == [*names, "oat", "rye"]
+    assert init.config.model["_target_"] == "models.FasterRCNN"
+
+
+def test_held_out_scenes_have_the_same_nodata(init):
+    image = noise()
+    image[:, :, :32] = 0
+    for split in "train", "val":
+        Path(split, "images").mkdir(parents=True)
+        Path(split, "masks").mkdir()
+        Image.fromarray(image.transpose(1, 2, 0)).save(f"{split}/images/a.png")
+        Image.fromarray(stripes(1, 2, 3)).save(f"{split}/masks/a.png")
+    assert init(".").val.class_counts().sum() == 96 * 64
 
 
 def test_nothing_is_replaced(init, town, capsys):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from rasterio.crs import CRS
 from rasterio.warp import transform
 
-from engine.preparation import job
+from engine.preparation import job, plan
 from engine.preparation.records import Scene, Tile
 from engine.preparation.split import assign_splits
 from imagery import DataError, Grid
@@ -117,6 +117,31 @@ def test_no_file_of_the_user_is_lost(files, street, prepare, rows, out):
     assert [path.read_text() for path in out.glob("new.edited-*.csv")] == ["edited"]
     with pytest.raises(DataError, match="all outputs of an earlier run"):
         prepare(out / "images", street[1], index="new.csv")
+
+
+def test_an_edited_mask_stays_or_is_kept_beside_its_replacement(street, prepare, out):
+    prepare(*street)
+    mask = out / "boundary_masks/street_r0c0.tif"
+    with rasterio.open(mask, "r+") as file:
+        file.write(np.full((1, 32, 32), 255, np.uint8))
+    edited = mask.read_bytes()
+    assert prepare(*street).made == 0 and mask.read_bytes() == edited
+    prepare(*street, masks=["polygon"])
+    assert [path.read_bytes() for path in out.rglob("*.edited-*")] == [edited]
+    assert not mask.exists() and not (out / "vertex_masks").exists()
+
+
+def test_the_advice_suits_every_tile_of_the_index(files, street, prepare, caplog):
+    prepare(*street)
+    report = prepare(files.image("more.tif", shape=(32, 64)), street[1], objects=["boxes"])
+    assert "_target_: imagery.FrameField" in report.advice and "have bounding_boxes" in caplog.text
+
+
+def test_planning_on_several_cores_changes_nothing(files, street, prepare, out, monkeypatch):
+    monkeypatch.setattr(plan, "SITES_A_WORKER", 1)
+    images = [files.image(f"{col}.tif", at=(col, 0), shape=(32, 32)) for col in range(0, 128, 32)]
+    assert prepare(images, street[1], workers=2).made == 4
+    assert prepare(images, street[1], workers=1).made == 0
 
 
 def test_a_damaged_scene_is_named_and_the_others_are_listed(files, street, prepare, rows):

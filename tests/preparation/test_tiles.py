@@ -77,6 +77,15 @@ def test_samples_are_the_scenes(files, prepare, out, kind):
             torch.testing.assert_close(ours[key], theirs[key])
 
 
+@pytest.mark.parametrize(("name", "channel"), [("polygon", 0), ("boundary", 1), ("vertex", 2)])
+def test_an_edited_mask_is_what_training_reads(files, prepare, out, name, channel):
+    prepare(files.image(shape=(64, 64)), files.vectors("labels.gpkg", [SLANTED]), tile_size=64)
+    with rasterio.open(out / f"{name}_masks/image_r0c0.tif", "r+") as file:
+        file.write(np.ones((8, 8), np.uint8), 1, window=((0, 8), (0, 8)))
+    targets = imagery.FrameFieldSegmentationDataset(out / "index.csv")[0]["gt_polygons_image"]
+    assert targets[:, 4, 4].tolist() == np.eye(3)[channel].tolist()
+
+
 def test_the_printed_config_scores_as_the_scene_does(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
