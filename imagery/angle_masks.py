@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .errors import DataError
+from .pixel_loops import votes_of_steps
 
 log = logging.getLogger(__name__)
 
@@ -21,21 +22,16 @@ _IS_TELLING = abs(np.cos(2 * _ANGLES)) > 0.3  # Within 9° of a diagonal, both r
 STEP = 5  # In pixels: enough to leave a thick outline in the wrong direction, and less than a shed's wall.
 MOST_PIXELS, LEAST_VOTES, MAJORITY = 1024, 16, 3
 TILES_ASKED = 32
+_STEPS = np.rint(STEP * np.array(list(TANGENTS.values()))).astype(int)
 
 
 def count_votes(angles: np.ndarray, outlines: np.ndarray) -> np.ndarray:
     """How many steps along the saved angles stay on the outlines only from the row axis, and only from the other."""
     # 0 also stands for "no angle", so it counts only where there is nothing else.
-    pixels = np.flatnonzero(marked if (marked := outlines & (angles > 0)).any() else outlines)
+    has_angle = outlines & (angles > 0)
+    pixels = np.flatnonzero(has_angle if has_angle.any() else outlines)
     pixels = pixels[_IS_TELLING[angles.ravel()[pixels]]]
-    places = np.array(np.divmod(pixels[:: len(pixels) // MOST_PIXELS + 1], angles.shape[1]))
-    last, stays, inside = np.array(angles.shape)[:, None] - 1, [], True
-    for tangents in TANGENTS.values():
-        steps = np.rint(STEP * tangents[:, angles[*places]]).astype(int)
-        ends = np.hstack([places + steps, places - steps])
-        inside &= ((ends >= 0) & (ends <= last)).all(axis=0)
-        stays.append(outlines[*ends.clip(0, last)])
-    return np.array([np.count_nonzero(own & ~other & inside) for own, other in (stays, stays[::-1])])
+    return votes_of_steps(pixels[:: len(pixels) // MOST_PIXELS + 1], angles, outlines, _STEPS)
 
 
 def axis_by(votes: np.ndarray) -> str | None:

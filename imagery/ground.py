@@ -1,5 +1,7 @@
 """Where pixels lie, and how large they are in metres on the ground."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -87,6 +89,8 @@ class Grid:
 
     def matches(self, other: "Grid") -> bool:
         """Whether both have the same pixels, to within a hundredth of one."""
+        if self == other:
+            return True
         if (self.width, self.height) != (other.width, other.height) or needs_reprojection(self.crs, other.crs):
             return False
         corners = [0, self.width, 0], [0, 0, self.height]
@@ -114,8 +118,16 @@ def ground_matrix(crs: CRS | None, transform: Affine, row: float, col: float) ->
     return np.array([east, np.cross(up[:, 4], east)]) @ (points[:, [1, 3]] - points[:, [0, 2]])
 
 
+def bounds_by_crs(grounds: Iterable[tuple[CRS | None, shapely.Geometry]]) -> dict[CRS | None, Bounds]:
+    """The part of a layer that this ground needs, in each of its CRSs."""
+    groups = defaultdict(list)
+    for crs, ground in grounds:
+        groups[crs].append(ground)
+    return {crs: tuple(shapely.total_bounds(group)) for crs, group in groups.items()}
+
+
 def needs_reprojection(source: CRS | None, target: CRS | None) -> bool:
-    return source is not None and target is not None and source != target
+    return source is not None and target is not None and source is not target and source != target
 
 
 def transform_points(source: CRS, target: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

@@ -7,14 +7,13 @@ from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
-import shapely
 from rasterio.crs import CRS
 
 from .catalogue import Catalogue
 from .class_rasters import open_classes
 from .classes import some
 from .errors import DataError
-from .ground import Bounds
+from .ground import Bounds, bounds_by_crs
 from .labels import Query, RasterLabels, SharedLayers, VectorLabels
 from .pairing import find_labels, pair_by_name
 from .places import File, Places, Polygons
@@ -116,9 +115,8 @@ class LabelledScenes:
 
     def _note_bounds(self, found: Catalogue) -> None:
         """A country's layer need not be held for one town."""
-        for crs in {site.image.crs for site in found.sites} if found.is_whole else ():
-            grounds = [site.ground for site in found.sites if site.image.crs == crs]
-            self._bounds[crs] = tuple(shapely.total_bounds(grounds))
+        if found.is_whole:
+            self._bounds |= bounds_by_crs((site.image.crs, site.ground) for site in found.sites)
 
     def _on_labelled_ground(self, found: Catalogue, layers: SharedLayers) -> Catalogue:
         """Check that the shared layer lies on the images. Without `area`, keep to its extent."""

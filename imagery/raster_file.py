@@ -1,17 +1,21 @@
 """One file as GDAL sees it: its header, and windows of its stored values."""
 
+import copy
 import logging
 import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import rasterio
+from affine import Affine
 from rasterio._err import CPLE_BaseError
+from rasterio.crs import CRS
 from rasterio.enums import MaskFlags
 from rasterio.env import get_gdal_config, set_gdal_config
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
@@ -22,10 +26,13 @@ from .errors import DataError
 from .ground import Grid, apply_affine
 from .paths import is_virtual
 from .redaction import redact
+from .small_tiffs import RawPixels, SmallTiff
 
 log = logging.getLogger(__name__)
+_known_crs: dict[str, CRS] = {}
 
 OPEN_FILES = 96
+KINDS_REMEMBERED = 64
 CACHE_MEGABYTES = 256
 # Ask for sidecars by name: listing a folder of 10,000 tiles costs more than reading one.
 GDAL_OPTIONS = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE"}
@@ -88,7 +95,25 @@ class RasterFile:
         self.overview = overview
         self.path = path if is_virtual(path) else os.path.abspath(path)
         self.name = redact(path)
-        with self._header() as dataset:
+        self._raw: RawPixels | None = None
+        tiff = SmallTiff.at(self.path) if overview is None else None
+        twins = _of_kind(tiff.kind) if tiff else []
+        if tiff and twins:
+            self._copy_header(twins[0], *tiff.origin)
+        else:
+            self._read_header()
+            if tiff and tiff.origin == (self.grid.transform.c, self.grid.transform.f) and self.grid.is_placed:
+                twins.append(copy.copy(self))
+        if tiff:
+            self._raw = tiff.raw_pixels(self.dtypes[0], self.count, self.grid.height, self.grid.width)
+
+    def _copy_header(self, twin: "RasterFile", x: float, y: float) -> None:
+        self.__dict__ = vars(twin) | vars(self)
+        a, b, _, d, e, _ = twin.grid.transform[:6]
+        self.grid: Grid = replace(twin.grid, transform=Affine(a, b, x, d, e, y))
+
+    def _read_header(self) -> None:
+        with self._dataset() as dataset, rasterio.Env(**GDAL_OPTIONS):
             # Only a container, such as a netCDF file or a satellite product, has parts instead of bands.
             self.parts: list[str] = [] if dataset.count else _parts_of(dataset)
             self.grid = _grid_of(dataset, self.name)
@@ -103,7 +128,7 @@ class RasterFile:
             self.is_compressed = dataset.driver != "GTiff" or dataset.compression is not None
             self.has_mask_band = [MaskFlags.per_dataset] in dataset.mask_flag_enums[:1]
         if any("complex" in dtype for dtype in self.dtypes):
-            raise DataError(f"{path} holds complex numbers. Convert them to amplitudes first.")
+            raise DataError(f"{self.name} holds complex numbers. Convert them to amplitudes first.")
 
     @property
     def count(self) -> int:
@@ -120,49 +145,54 @@ class RasterFile:
         """The coarsest overview that is at most `factor` times coarser than this file, or else the file itself."""
         if factor < 2:
             return self
-        with self._header() as dataset:
+        with self._dataset() as dataset:
             levels = [level for level, reduction in enumerate(dataset.overviews(1)) if reduction <= factor]
         overview = RasterFile(self.path, levels[-1]) if levels else self
         return overview if overview.has_mask_band == self.has_mask_band else self
 
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
-        with _naming_failures(self.name):
-            dataset, lock = _handle(self)
-            with lock:
-                return dataset.read(indexes, window=window.ranges)
+        if self._raw and window.lies_in(self.grid):
+            with suppress(OSError, ValueError):  # GDAL says what is wrong with the file.
+                return self._raw.read(indexes, *window)
+        with self._dataset() as dataset:
+            return dataset.read(indexes, window=window.ranges)
 
     def read_mask_band(self, window: Window) -> np.ndarray:
-        with _naming_failures(self.name):
-            dataset, lock = _handle(self)
-            with lock:
-                return dataset.read_masks(1, window=window.ranges)
+        with self._dataset() as dataset:
+            return dataset.read_masks(1, window=window.ranges)
 
     def tags(self) -> dict[str, str]:
         """The metadata of the file and of its first band."""
-        with self._header() as dataset:
+        with self._dataset() as dataset:
             return dataset.tags() | dataset.tags(1)
 
     def files(self) -> list[str]:
         """This file first, then its sidecars and the files that it refers to."""
-        with self._header() as dataset:
+        with self._dataset() as dataset:
             return dataset.files
 
     def palette(self) -> np.ndarray:
         """The red, green, blue and alpha of each index."""
-        with self._header() as dataset:
+        with self._dataset() as dataset:
             return np.array(list(dataset.colormap(1).values()), np.uint8)
 
     @contextmanager
-    def _header(self) -> Iterator[DatasetReader]:
-        with _naming_failures(self.name), self.open() as dataset:
-            yield dataset
+    def _dataset(self) -> Iterator[DatasetReader]:
+        with _naming_failures(self.name):
+            dataset, lock = _handle(self)
+            with lock:
+                yield dataset
 
-    def open(self, **options: object) -> DatasetReader:
-        _limit_cache_once()
-        if self.overview is not None:
-            options["overview_level"] = self.overview
-        with rasterio.Env(**GDAL_OPTIONS):
-            return rasterio.open(self.path, **options)
+
+@lru_cache(maxsize=KINDS_REMEMBERED)
+def _of_kind(kind: object) -> list[RasterFile]:
+    """A place for the first small GeoTIFF of a kind, whose header the others share."""
+    return []
+
+
+class _QuickReader(DatasetReader):
+    def read_crs(self) -> None:
+        """Parsing a CRS is most of the time that opening takes, so only `_grid_of` does."""
 
 
 @contextmanager
@@ -194,8 +224,12 @@ def _limit_cache_once() -> None:
 @lru_cache(maxsize=OPEN_FILES)
 def _handle(file: RasterFile) -> tuple[DatasetReader, threading.Lock]:
     """The files read last stay open. One that drops out of this cache closes when its last reader is done."""
-    # The georeference is known by now, and parsing it is most of the time that opening takes.
-    return file.open(GEOREF_SOURCES="NONE") if file.driver == "GTiff" else file.open(), threading.Lock()
+    _limit_cache_once()
+    options = {} if file.overview is None else {"overview_level": file.overview}
+    # Only `open` finds the credentials for a remote file.
+    reader = rasterio.open if is_virtual(file.path) else _QuickReader
+    with rasterio.Env(**GDAL_OPTIONS):
+        return reader(file.path, **options), threading.Lock()
 
 
 # A child would share each file's position with its parent.
@@ -207,8 +241,13 @@ def _parts_of(dataset: DatasetReader) -> list[str]:
     return [name for key, name in dataset.tags(ns="SUBDATASETS").items() if key.endswith("_NAME")]
 
 
+def _shared(crs: CRS | None) -> CRS | None:
+    """One object for the files of one CRS, which then needs no comparing."""
+    return crs and _known_crs.setdefault(crs.wkt, crs)
+
+
 def _grid_of(dataset: DatasetReader, name: str) -> Grid:
-    grid = Grid(dataset.width, dataset.height, dataset.crs or None, dataset.transform)
+    grid = Grid(dataset.width, dataset.height, _shared(DatasetReader.read_crs(dataset) or None), dataset.transform)
     if grid.transform.is_degenerate:
         raise DataError(f"{name} has a georeference whose pixels have no size: {grid.transform[:6]}")
     if not grid.transform.is_identity:

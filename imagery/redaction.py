@@ -30,5 +30,7 @@ def hide_secrets(text: str) -> str:
 
 def redact(text: str) -> str:
     """Also hide a remote file's user and whole query: a signed link has tokens there, and is new each time."""
+    if not re.search(r"[:=?]", text):
+        return text
     text = re.sub(rf"({_OTHER_URL})[^/\s]*@", rf"\1{HIDDEN}@", hide_secrets(text))
     return re.sub(rf"((?:{_OTHER_URL}|/vsi)[^\s?]*\?)[^\s'\"]*[^\s'\":,.;)]", rf"\1{HIDDEN}", text)

@@ -72,6 +72,8 @@ def find_rasters(sources: SourceLike | Iterable[SourceLike]) -> list[Source]:
 
 
 def one_source(source: SourceLike) -> Source:
+    if isinstance(source, str) and os.path.isfile(source) and not is_archive(source):  # Tiles, by the thousand.
+        return Source(source)
     found = find_rasters(source)
     if len(found) > 1:
         raise DataError(f"{source} holds {len(found)} scenes where one is needed: {found[0]}, {found[1]}, ...")

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from .classes import as_value
 from .errors import DataError
@@ -108,12 +108,14 @@ def locate(cell: str, folders: list[str], place: str) -> str:
     if "://" in cell or cell.startswith("/vsi"):
         return cell
     name = cell.replace("\\", "/")
-    if (name.startswith("/") and os.path.exists(name)) or PureWindowsPath(name).drive:
+    if (name.startswith("/") and os.path.exists(name)) or re.match(r"[A-Za-z]:|//", name):
         return name
     # macOS and Windows spell accents differently. A leading slash may stand for the root folder.
     spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
     paths = [os.path.normpath(f"{folder}/{spelling}") for folder in dict.fromkeys(folders) for spelling in spellings]
-    found = [path for path in paths if os.path.exists(path)]
+    if len(paths) == 1 and not name.startswith("/"):
+        return paths[0]
+    found = [path for path in paths if os.access(path, os.F_OK)]
     if len(found) > 1 and not os.path.samefile(found[0], found[-1]):
         raise DataError(f"{place}: {cell} could be {found[0]} or {found[-1]}. Set `root_dir`.")
     return found[0] if found else name if name.startswith("/") else paths[0]

@@ -22,7 +22,7 @@ BOUNDARY, VERTEX, ANGLE, DISTANCE, SIZE = COLUMNS = (
     "distance_mask",
     "size_mask",
 )
-PIECES_ASKED = 16  # Of 512 px, for a large tile's angle convention.
+PIECES_ASKED = 64  # Of 256 px, until one tells the tile's angle convention.
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ class TileLabels(RasterLabels):
             for column, each in self._byte_rasters.items()
         }
         lines = BOUNDARY if BOUNDARY in own else ANGLE
-        for window in evenly_spaced(list(window_of(grid, 0, 0, None, None).pieces(512)), PIECES_ASKED):
+        for window in evenly_spaced(list(window_of(grid, 0, 0, None, None).pieces(256)), PIECES_ASKED):
             votes += count_votes(self._bytes(ANGLE, window, own[ANGLE]), self._bytes(lines, window, own[lines]) > 0)
             if axis_by(votes):
                 break
