@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -14,7 +14,7 @@ RGB = ("red", "green", "blue")
 SYNONYMS = {"r": "red", "g": "green", "b": "blue", "nearinfrared": "nir", "nearir": "nir"}
 # Many tools write this for "no data" without declaring it.
 CUSTOMARY_NODATA = -9999
-# No imagery holds these. A mosaic often keeps its sources' fill values beside the one that it declares.
+# A mosaic often keeps its sources' fill values beside the one that it declares.
 FILL_VALUES = CUSTOMARY_NODATA, -32767, -32768, -99999, -999999, -(2**31) + 1, -(2**31)
 
 
@@ -51,6 +51,14 @@ class Band:
     def _glimpse(self) -> np.ndarray:
         windows = spread_windows(self.file.grid, per_side=4, side=64)
         return np.concatenate([self.file.read([self.index], window).ravel() for window in windows])
+
+    @cached_property
+    def fill_values(self) -> list[int]:
+        """The customary ones that stand far from its other values. Among depths or packed values, they are values."""
+        values = self._glimpse()
+        values = values[~np.isin(values, [*FILL_VALUES, self.nodata or 0]) & np.isfinite(values)]
+        # A resampled border leaves a few values near its fill.
+        return [fill for fill in FILL_VALUES if ((values < fill / 2) & (values > fill * 2.0)).sum() <= values.size / 50]
 
     @cached_property
     def top_is_fill(self) -> bool:
@@ -100,6 +108,7 @@ def palette_colours(band: Band) -> list[Band]:
     return [replace(band, label=None, colour=c, palette=tuple(palette[:, i].tolist())) for i, c in enumerate(RGB)]
 
 
+@lru_cache(maxsize=1024)
 def name_key(name: str) -> str:
     """The same for every spelling of a band's name: B04, b4 and SR_B4; Red and R."""
     key = re.sub(r"[\W_]+", "", name.casefold())

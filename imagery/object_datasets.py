@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import shapely
 
 from .annotations import Annotation, AnnotationLabels, read_annotations
+from .box_formats import USUAL, format_of, in_format
 from .catalogue import attempt_each
 from .class_rasters import open_classes
 from .classes import FOREGROUND, Classes, ClassSpec, Value
@@ -16,6 +17,7 @@ from .coco import read_coco
 from .errors import DataError
 from .object_samples import OBJECTS
 from .objects import largest_part, traced
+from .preprocessing import evenly_spaced
 from .rasters import Raster
 from .site_dataset import require_count
 from .sites import Site
@@ -23,6 +25,7 @@ from .tile_datasets import TileDataset
 from .tile_index import locate, read_index, start_folders
 
 File = str | os.PathLike[str]
+BOX_FILES_ASKED = 128
 
 
 class CocoDataset(TileDataset):
@@ -75,7 +78,6 @@ class _IndexedObjects(TileDataset):
     """The arguments are those of `SegmentationDataset`.
 
     `sequence_length`, `dataset_type` and `grid_size` have no effect: the model has `max_vertices` and `grid_size`.
-    Nor has the `format` of `bbox_params`: the files hold x, y, width and height.
     """
 
     # A row's objects are listed in the first of these columns that it fills.
@@ -113,6 +115,27 @@ class _IndexedObjects(TileDataset):
         lists = {"augmentation_list": augmentation_list, "bbox_params": bbox_params}
         super().__init__(path, rows, crop_size, classes, ignore_index, *options, **lists)
         self._targets.add(OBJECTS)
+        limits = bbox_params if isinstance(bbox_params, Mapping) else vars(bbox_params) if bbox_params else {}
+        self._declared_format = limits.get("format", USUAL)
+
+    @cached_property
+    def _box_format(self) -> str:
+        rows = evenly_spaced([row for row in self.rows if self._has_boxes(row)], BOX_FILES_ASKED)
+
+        def read(row: Mapping[str, str]) -> tuple[list[Annotation], tuple[int, int]]:
+            image = self._open_image(row["image"])
+            return read_annotations(self._list_of(row))[0], (image.width, image.height)
+
+        files = (attempt_each([row], read, [])[0] for row in rows)  # A bad one is named when its site is opened.
+        return format_of(filter(None, files), self._declared_format, self.index_path)
+
+    @staticmethod
+    def _has_boxes(row: Mapping[str, str]) -> bool:
+        return "bounding_boxes" in row and "polygon_lists" not in row
+
+    def _read_list(self, row: Mapping[str, str], image: Raster) -> tuple[list[Annotation], tuple[int, int] | None]:
+        listed, size = read_annotations(self._list_of(row))
+        return in_format(listed, self._box_format if self._has_boxes(row) else USUAL, (image.width, image.height)), size
 
     def _list_of(self, row: Mapping[str, str]) -> str:
         if path := next((row[column] for column in self._columns if column in row), None):
@@ -121,7 +144,8 @@ class _IndexedObjects(TileDataset):
 
     def _open_site(self, number: int) -> Site:
         row = self.rows[number]
-        return annotated_site(self._open_image(row["image"]), self._list_of(row), *read_annotations(self._list_of(row)))
+        image = self._open_image(row["image"])
+        return annotated_site(image, self._list_of(row), *self._read_list(row, image))
 
     @cached_property
     def _classes(self) -> tuple[Classes, Classes]:
@@ -158,7 +182,7 @@ class InstanceSegmentationDataset(_IndexedObjects):
         image, path = self._open_image(row["image"]), self._list_of(row)
         ground = traced(open_classes(row.get("mask") or row["polygon_mask"], image, keep_nodata=True).read() > 0)
         # A neighbour may reach into the box, so the object is the largest patch in it.
-        boxes, size = read_annotations(path)
+        boxes, size = self._read_list(row, image)
         shapes = [each._replace(shape=largest_part(ground & each.shape).simplify(0.9)) for each in boxes]
         return annotated_site(image, path, [each for each in shapes if each.shape.area], size)
 

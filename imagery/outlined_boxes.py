@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from .annotations import Annotation, read_annotations, with_area
+from .annotations import Annotation, with_area
 from .errors import DataError
 from .object_datasets import File, ObjectDetectionDataset, annotated_site
 from .objects import repaired
@@ -52,12 +52,13 @@ class OutlinedBoxesDataset(ObjectDetectionDataset):
         row = self.rows[number]
         if "polygon_lists" in row:
             return super()._open_site(number)
-        boxes, size = read_annotations(self._list_of(row))
+        image = self._open_image(row["image"])
+        boxes, size = self._read_list(row, image)
         shapes = shapely.from_wkt(np.array(self._outlines[row["image"]], object), on_invalid="ignore")
         if shapely.is_missing(shapes).any():
             raise DataError(f"{self._outlines_path}: an `{_OUTLINE}` of {row['image']} is not WKT.")
         objects = with_area(_classed(repaired(shapes), boxes), self._outlines_path)
-        return annotated_site(self._open_image(row["image"]), self._outlines_path, objects, size)
+        return annotated_site(image, self._outlines_path, objects, size)
 
 
 def _outlines_of(images: list[str], path: str, root: File | None) -> dict[str, list[str]]:

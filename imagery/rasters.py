@@ -9,7 +9,7 @@ import numpy as np
 from affine import Affine
 from rasterio.crs import CRS
 
-from .bands import CUSTOMARY_NODATA, FILL_VALUES, Band, choose_bands, names_of
+from .bands import CUSTOMARY_NODATA, Band, choose_bands, names_of
 from .errors import DataError
 from .ground import Grid, needs_reprojection
 from .raster_file import Window, window_of
@@ -209,7 +209,7 @@ class _Layer:
         if stored.dtype.kind == "f":
             yield ~(np.abs(stored) < LARGEST_VALUE).all(axis=0)
         if stored.dtype.kind != "u" and (stored <= CUSTOMARY_NODATA).any():
-            yield np.isin(stored, FILL_VALUES).any(axis=0)
+            yield from (np.isin(values, band.fill_values) for band, values in zip(self.bands, stored, strict=True))
         top = np.iinfo(stored.dtype).max if stored.dtype in (np.uint16, np.int16) else None
         if top and stored.max(initial=0) == top and all(band.top_is_fill for band in self.bands):
             yield (stored == top).all(axis=0)

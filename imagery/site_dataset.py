@@ -75,6 +75,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         self._problems: list[str] | None = None
         self._weights: np.ndarray | None = None
         self._is_for_training = False
+        self._scored_shape: tuple[int, int] | None = None
         self._augmentation: SampleAugmentation | None = None
         if augmentation_list:
             from .augmentation import sample  # Albumentations is an extra.
@@ -93,6 +94,10 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
     @abstractmethod
     def _shape(self) -> tuple[int, int]: ...
 
+    @property
+    def _sample_shape(self) -> tuple[int, int]:
+        return self._scored_shape or self._shape
+
     @abstractmethod
     def hold_out(self, others: Iterable[object]) -> None:
         """Keep the ground of validation and test sets from inflating their scores."""
@@ -106,19 +111,19 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         cutout = self._cutouts[index]
         read = partial(cutout.sample, self.classes, self._targets)
         if self._augmentation:
-            sample = self._augmentation(read, self._shape, self._preprocessing)
+            sample = self._augmentation(read, self._sample_shape, self._preprocessing)
         else:
-            sample = read(Window(0, 0, *self._shape))
+            sample = read(Window(0, 0, *self._sample_shape))
         return sample | {"index": torch.tensor(index)} if cutout.counted else sample
 
     @property
     def crop_size(self) -> int:
-        return max(self._augmentation.geometry(self._shape).size if self._augmentation else self._shape)
+        return max(self._augmentation.geometry(self._sample_shape).size if self._augmentation else self._sample_shape)
 
     @property
     def zooms(self) -> np.ndarray:
         """N×2: how much some samples' rows and columns are enlarged, beyond being brought to the pixel size."""
-        listed = self._augmentation.geometry(self._shape).zooms if self._augmentation else np.ones((1, 2))
+        listed = self._augmentation.geometry(self._sample_shape).zooms if self._augmentation else np.ones((1, 2))
         return listed * self._preprocessing.zoom
 
     @property
@@ -166,7 +171,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         if not self._augmentation:
             return preprocessing
         self._read_as(replace(preprocessing, zoom=UNZOOMED))
-        self._augmentation.check(self._shape, preprocessing)
+        self._augmentation.check(self._sample_shape, preprocessing)
         zoom = trained_at(self.zooms, preprocessing.zoom)
         return self._augmentation.scaling.absorbed_by(replace(preprocessing, zoom=zoom))
 
@@ -180,7 +185,11 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
         if self._augmentation:
             self._read_as(replace(preprocessing, zoom=UNZOOMED))
             if train is not None:
-                self._augmentation = for_scoring(self._augmentation, self._shape, preprocessing, train.zooms)
+                listed, shape = self._augmentation, self._sample_shape
+                self._augmentation = for_scoring(listed, shape, preprocessing, train.zooms)
+                if self._augmentation is not listed:  # Whole tiles might fit neither the memory nor the network.
+                    self._scored_shape = listed.geometry(shape).size
+                    self._use(self._found)
             if covers(self.zooms, preprocessing.zoom) or not covers(self.zooms, UNZOOMED):
                 return  # The list itself resizes.
         self._read_as(preprocessing)
@@ -263,7 +272,7 @@ class SiteDataset(Dataset[dict[str, Any]], ABC):
     @cached_property
     def _cutouts(self) -> Cutouts:
         sites = self._sites.read_ahead() if self._is_for_training or self.samples_per_epoch else self._sites
-        return Cutouts(sites, self._shape, self.classes, self.samples_per_epoch, self.oversample, self._weights)
+        return Cutouts(sites, self._sample_shape, self.classes, self.samples_per_epoch, self.oversample, self._weights)
 
     def _open_image(self, source: SourceLike) -> Raster:
         return open_raster(source, self.selected_bands, **self._open_options)

@@ -58,7 +58,7 @@ def for_scoring(
         return augmentation
     log.warning(
         "%s would score images at %.3g times their size, but the model trains and predicts at %.3g times. "
-        "So whole samples are scored at the model's scale instead.",
+        "So they are scored at the model's scale instead, in windows of the list's size.",
         ", ".join(augmentation.warps),
         np.mean(typical(zooms)),
         np.mean(preprocessing.zoom),

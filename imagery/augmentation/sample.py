@@ -150,7 +150,7 @@ def _with_steps(transform: Any, before: Scaling) -> Any:
 
 
 def _box_processor(params: Any) -> BboxProcessor | None:
-    """Only the limits matter: the format of the files is known."""
+    """Only the limits matter: `box_formats` reads the files."""
     if isinstance(params, Mapping):
         params = A.BboxParams(**{"format": "coco", **params})
     return params and BboxProcessor(params)

@@ -1,5 +1,6 @@
 """What one albumentations transform does to a canvas. The transform draws the parameters, and we move the targets."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -18,6 +19,8 @@ from .canvas import Canvas, Size, shift
 from .ranges import UnitRange, fill_gaps
 from .resampling import Resampling, may_have_gaps, pixel_grid
 from .scaling import Scaling
+
+log = logging.getLogger(__name__)
 
 _SYMMETRIES = A.HorizontalFlip, A.VerticalFlip, A.Transpose, A.RandomRotate90, A.D4, A.SquareSymmetry
 _PLAIN_CROPS = BaseCrop.apply, BaseCropAndPad.apply
@@ -91,12 +94,10 @@ class Recolour(Step):
 
     def __init__(self, transform: Any, before: Scaling) -> None:
         super().__init__(transform)
-        self.before = before
         if before.normalizes and not is_dropout(transform):
-            raise ValueError(
-                f"{self.name} comes after Normalize, so it would not see the values that it expects. "
-                "Move Normalize to the end of the list."
-            )
+            log.warning("%s comes after Normalize, but runs before it, on the values that it expects.", self.name)
+            before = Scaling()
+        self.before = before
 
     def apply(self, canvas: Canvas, preprocessing: Preprocessing | None) -> None:
         if preprocessing is None:

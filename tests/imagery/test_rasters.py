@@ -322,3 +322,10 @@ def test_real_files(real_data, name, bands, share_of_nodata, metres):
     assert (raster.count, raster.grid.is_placed) == (bands, True)
     assert raster.pixel_size == (metres and pytest.approx(metres, rel=0.01))
     assert np.isnan(raster.read()).mean() == pytest.approx(share_of_nodata, abs=0.01)
+
+
+def test_a_fill_value_among_its_like_is_a_value(write_raster):
+    depths = np.arange(-10_400, -9_600, dtype="int16").reshape(1, 20, 40)
+    depths[0, 0, :2] = -32768, -32767
+    image = open_raster(write_raster("a.tif", depths, nodata=-32768)).read()
+    assert np.isnan(image).sum() == 2 and (image == -9999).any()

@@ -9,7 +9,7 @@ import pytest
 import shapely
 import torch
 
-from imagery import IGNORE, InstanceSegmentationDataset, Normalize, SceneDataset
+from imagery import IGNORE, InstanceSegmentationDataset, Normalize, ObjectDetectionDataset, SceneDataset, open_raster
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 A = pytest.importorskip("albumentations")
@@ -155,7 +155,6 @@ def test_the_network_sees_what_the_list_would_give(scene, transforms):
 @pytest.mark.parametrize(
     ("transforms", "message"),
     [
-        ([A.Normalize(0, 1), A.RandomGamma()], "RandomGamma comes after Normalize"),
         ([A.Normalize(0, 1), A.Normalize(0, 1)], "more than one Normalize"),
         ([A.OneOf([A.Normalize(0, 1)])], "must run on every sample"),
         ([A.Normalize(0, 1, p=0.5)], "must run on every sample"),
@@ -191,6 +190,32 @@ def test_validation_and_prediction_see_the_scale_of_a_resize(scene, files, liste
         np.testing.assert_allclose(dataset[0]["image"][:, 2:30, 2:14], predicted[:, 2:30, 2:14], atol=1e-3)
     warned = any(record.levelno == logging.WARNING for record in caplog.records)
     assert warned == (listed is not None and listed[0].height != 32)
+
+
+def test_a_validation_list_that_loses_its_resize_keeps_its_size(scene):
+    train, val = scene([A.RandomCrop(32, 32)]), scene([A.Resize(32, 32)])
+    val.match(train.measure(), train)
+    assert [val[number]["valid"].sum() for number in range(len(val))] == [32 * 32] * 4
+
+
+def test_a_colour_operation_after_normalize_runs_before_it(scene, caplog):
+    gamma, normalize = A.RandomGamma((150, 150), p=1), A.Normalize(0.5, 0.2)
+    torch.testing.assert_close(scene([normalize, gamma])[0]["image"], scene([gamma, normalize])[0]["image"])
+    assert "RandomGamma comes after Normalize" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["coco", "pascal_voc", "yolo", "albumentations"])
+def test_box_files_are_read_as_usual_or_in_the_declared_format(files, name):
+    image = files.image()
+    shape, boxes = open_raster(image).read().shape[1:], np.array([[2.0, 3, 12, 14], [20, 18, 30, 29]])
+    files.path("index.csv").write_text(f"image,bounding_boxes\n{image.name},boxes.json")
+    for saved_as in name, "coco":
+        saved = shares = boxes / (shape[::-1] * 2)
+        if saved_as != "albumentations":
+            saved = A.core.bbox_utils.convert_bboxes_from_albumentations(shares, saved_as, shape)
+        files.path("boxes.json").write_text(json.dumps([{"class": 1, "bbox": box} for box in saved.tolist()]))
+        dataset = ObjectDetectionDataset(files.path("index.csv"), bbox_params=A.BboxParams(name))
+        np.testing.assert_allclose(dataset[0]["objects"].boxes, boxes, atol=1e-4)
 
 
 def test_bbox_params_drop_what_a_crop_leaves_too_little_of(files):
