@@ -8,6 +8,7 @@ import numpy as np
 
 import polygonizers
 from imagery import Grid, VectorWriter
+from imagery.postgis import SceneKey
 from polygonizers import Method
 
 FIELDS = {"score": float, "class": str}
@@ -31,7 +32,7 @@ def write_polygons(
     method: str | Method = "walls",
     class_names: Mapping[int, str] | None = None,
     progress: Callable[[int], object] | None = None,
-    scene: str = "",
+    scene: str | SceneKey = "",
 ) -> int:
     """Write each polygon with its score and class, and return their number. `progress` is told the rows done.
 

@@ -1,25 +1,31 @@
 """Handlers that turn predictions into polygons while the network goes on."""
 
+import itertools
 import logging
+import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from affine import Affine
+from filelock import FileLock
 
 from callbacks.polygon_writer import FIELDS, MapSource, write_polygons
 from engine import Event, Handler, State, on
 from engine.files import safe_name
 from imagery import DataError, Grid, is_table, open_raster
-from imagery.postgis import open_table, scene_name
+from imagery.postgis import SceneKey, open_table
 from imagery.vector_writer import DRIVERS
 from polygonizers import FRAME_FIELD_BANDS, make_method
 
 log = logging.getLogger(__name__)
+
+NOTES = ".mansard"
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class PolygonizerCallback(Handler):
         self._worker = ThreadPoolExecutor(1, "polygons")
         self._places = threading.BoundedSemaphore(queue_size + 1)
         self._started: dict[str, Future[int]] = {}
-        self._scenes: dict[str, tuple[Path, str]] = {}
+        self._scenes: dict[str, tuple[Path, str | None]] = {}
 
     def check_table(self, address: str) -> None:
         if self.suffix != ".gpkg":
@@ -95,11 +101,12 @@ class PolygonizerCallback(Handler):
         outputs, batch = self.split(state), state.batch if isinstance(state.batch, Mapping) else {}
         folder = Path(self.output_dir) if self.output_dir else state.output_dir / "polygons"
         for output, source in zip(outputs, batch.get("path", [None] * len(outputs)), strict=True):
-            name = self._new_name(source, state)
+            name = self._new_name(source, state, folder)
             path = folder / f"{name}{self.suffix}"
-            self._scenes[name] = path, scene_name(source or path)
+            self._scenes[name] = path, source
             try:
-                self._started[name] = self.submit_image(state, output, source, path)
+                with self._alone(path) if source and state.world_size > 1 else nullcontext():
+                    self._started[name] = self.submit_image(state, output, source, path)
             except (ValueError, OSError) as error:
                 self._started[name] = Future()
                 self._started[name].set_exception(error)
@@ -110,7 +117,8 @@ class PolygonizerCallback(Handler):
         finished = [scenes[name] for name, future in started.items() if not future.exception()]
         if self.table:
             with open_table(self.table) as table:
-                for path, scene in finished:
+                for path, source in finished:
+                    scene = SceneKey.of(open_raster(source)) if source else SceneKey(SceneKey.of(path).name)
                     table.replace(path, {scene: None})
         if failures := [f"  {name}: {error}" for name, future in started.items() if (error := future.exception())]:
             raise DataError("\n".join([f"{len(failures)} of {len(started)} images gave no polygons:", *failures]))
@@ -120,10 +128,36 @@ class PolygonizerCallback(Handler):
         while self._started:
             self._started.popitem()[1].cancel()
 
-    def _new_name(self, source: str | None, state: State) -> str:
+    @contextmanager
+    def _alone(self, path: Path) -> Iterator[None]:
+        """What is queued here has the file to itself, because a sampler may give one image to two ranks."""
+        lock = FileLock(path.parent / NOTES / f"{path.name}.lock")
+        self._worker.submit(lock.acquire)
+        try:
+            yield
+        finally:
+            self._worker.submit(lock.release)
+
+    def _new_name(self, source: str | None, state: State, folder: Path) -> str:
         number = f"{len(self._started):06d}" + (f"-rank{state.rank}" if state.world_size > 1 else "")
         stem = safe_name(Path(source).stem) if source else number
+        if source and state.world_size > 1:
+            names = (f"{stem}-{count}" if count > 1 else stem for count in itertools.count(1))
+            return _claim((name for name in names if name not in self._started), source, folder / NOTES)
         return f"{stem}-{number}" if stem in self._started else stem
+
+
+def _claim(names: Iterator[str], source: str, notes: Path) -> str:
+    """The first name that no other image has. Ranks may have unequal numbers of batches, so they agree by files."""
+    notes.mkdir(parents=True, exist_ok=True)
+    place = os.fsencode(SceneKey.of(source).name)
+    with FileLock(notes / "names.lock"):
+        for name in names:
+            if not (note := notes / f"{name.casefold()}.source").exists():
+                note.write_bytes(place)
+            if note.read_bytes() == place:
+                return name
+    raise AssertionError("the numbers never end")
 
 
 class FrameFieldPolygonizerCallback(PolygonizerCallback):

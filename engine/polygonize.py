@@ -60,7 +60,7 @@ def polygonize_file(
 
     from callbacks.polygon_writer import MapSource, write_polygons
     from imagery import DataError, open_raster
-    from imagery.postgis import scene_name
+    from imagery.postgis import SceneKey
     from polygonizers import make_method
 
     for_objects = {"threshold": threshold, "value": value, "full-scale": full_scale, "class-name": class_name}
@@ -90,7 +90,7 @@ def polygonize_file(
         task = bar.add_task("Polygonizing", total=raster.height)
         try:
             count = write_polygons(
-                source, output, fitter, names, lambda rows: bar.update(task, completed=rows), scene_name(maps)
+                source, output, fitter, names, lambda rows: bar.update(task, completed=rows), SceneKey.of(raster)
             )
         except ValueError as error:
             error.add_note(f"while polygonizing {raster.name}")

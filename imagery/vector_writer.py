@@ -22,7 +22,7 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from .paths import check_for_pyogrio
-from .postgis import is_table, open_table
+from .postgis import SceneKey, is_table, open_table
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,10 @@ class VectorWriter:
         crs: CRS | str | None,
         fields: Mapping[str, type] | None = None,
         layer: str | None = None,
-        scene: str = "",
+        scene: str | SceneKey = "",
     ) -> None:
         self._table = (path, layer) if is_table(path) else None
-        self._scene = scene
+        self._scene = SceneKey(scene) if isinstance(scene, str) else scene
         if self._table:
             with open_table(*self._table) as table:
                 table.check(fields or {})

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,8 @@ class Vectors:
     skipped: int
     # Of the whole layer, whatever `where` and `bounds` left out.
     extent: Bounds | None
+    # Each polygon's value in those of the `optional_fields` that the layer has, and in `field`.
+    columns: Mapping[str, np.ndarray]
 
     def __len__(self) -> int:
         return len(self.polygons)
@@ -67,16 +69,17 @@ def read_vectors(
     where: str | None = None,
     field: str | None = None,
     bounds: Bounds | None = None,
+    optional_fields: Sequence[str] = (),
 ) -> Vectors:
     """Read a layer's polygons in `crs`: those that the SQL condition `where` selects and that touch `bounds`."""
     file = open_layer(path, layer)
     target = CRS.from_user_input(crs) if crs else None
     if (bounds or where) and is_read_in_part(file):
         own, extent, box = locate(file, target, bounds)
-        features = file.read(where, [field] if field else [], box=box)
+        features = file.read(where, [field] if field else [], optional_fields, box)
         shapes = _reprojected(file.name, _shapes(features.wkb), own, target)
     else:
-        features = file.read(where, [field] if field else [])
+        features = file.read(where, [field] if field else [], optional_fields)
         everything = _shapes(file.read().wkb if where else features.wkb)
         own = trusted_crs(file.name, features.crs, target, _extent_of(everything))
         everything = _reprojected(file.name, everything, own, target)
@@ -94,8 +97,9 @@ def read_vectors(
     if bounds:
         wanted = shapely.intersects(polygons, shapely.box(*bounds))
         polygons, owners = polygons[wanted], owners[wanted]
-    values = features.columns[field][owners] if field else None
-    return Vectors(polygons, values, owners, target or own, repaired, skipped, extent)
+    columns = {name: column[owners] for name, column in features.columns.items()}
+    values = columns[field] if field else None
+    return Vectors(polygons, values, owners, target or own, repaired, skipped, extent, columns)
 
 
 def is_read_in_part(file: "VectorFile | Table") -> bool:

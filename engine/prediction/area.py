@@ -1,5 +1,6 @@
 """The ground that the user asked for."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -7,20 +8,25 @@ import shapely
 from rasterio.crs import CRS
 from rasterio.features import geometry_mask
 
-from imagery import DataError, Grid, read_vectors
+from imagery import DataError, Grid, is_table, read_vectors
+from imagery.ground import Bounds
 from imagery.mosaic import cropped
 from imagery.raster_file import Window
 
 
 class Area:
-    def __init__(self, path: str | Path) -> None:
-        self.path = path
+    """`bounds` says which part of it is needed in each CRS, and may be filled in until it is first asked about that."""
+
+    def __init__(self, path: str | Path, bounds: Mapping[CRS | None, Bounds]) -> None:
+        self.path, self._bounds = path, bounds
         self._trees: dict[CRS | None, shapely.STRtree] = {}
-        if not len(self.polygons(None)):
+        # All of a file. A table may be a whole country's, so only its rows near the inputs are ever read.
+        self.key = None if is_table(path) else shapely.to_wkb(read_vectors(path).polygons).tolist()
+        if self.key == []:
             raise DataError(f"the area {path} holds no polygon")
 
-    def polygons(self, crs: CRS | None) -> np.ndarray:
-        return self._tree(crs).geometries
+    def key_on(self, grid: Grid) -> object:
+        return sorted(shapely.to_wkb(self.near(grid)))
 
     def touches(self, grid: Grid, window: Window | None = None) -> bool:
         return bool(len(self.near(cropped(grid, window) if window else grid)))
@@ -40,5 +46,5 @@ class Area:
 
     def _tree(self, crs: CRS | None) -> shapely.STRtree:
         if crs not in self._trees:
-            self._trees[crs] = shapely.STRtree(read_vectors(self.path, crs).polygons)
+            self._trees[crs] = shapely.STRtree(read_vectors(self.path, crs, bounds=self._bounds.get(crs)).polygons)
         return self._trees[crs]

@@ -49,7 +49,9 @@ def predict_files(
 
     order = Order(predictor, products, ledger, polygonizers[0] if polygonizers else None, others)
     jobs = ranks.gather(None if ranks.rank else plan(order, sources, report))[0] or []
-    report = Report() if ranks.rank else report
+    if ranks.rank:
+        report = Report()
+        order.focus(sheet for job in jobs for sheet in job.mosaic.sheets)
     shared, own = ranks.deal([job.pixels for job in jobs], smallest_to_share=predictor.window**2)
     kind = _scene_class(predictor)
     together = [] if ranks.rank else [kind(jobs[index], order, report) for index in shared]

@@ -4,12 +4,12 @@ import copy
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import shapely
+from rasterio.crs import CRS
 
 import callbacks
 from callbacks.polygonizers import FrameFieldPolygonizerCallback, PolygonizerCallback
@@ -22,6 +22,7 @@ from engine.prediction.legend import Legend
 from engine.prediction.naming import Namer, distinct_stems
 from engine.prediction.predictor import Predictor
 from imagery import DataError, Mosaic, Raster, Source, group_sheets
+from imagery.ground import Bounds, bounds_by_crs
 from imagery.postgis import is_same_table
 
 log = logging.getLogger(__name__)
@@ -113,12 +114,13 @@ class Order:
     ) -> None:
         self.predictor, self.products, self.ledger = predictor, products, ledger
         self.outlined = products.outlined(predictor.legend)
-        self.area = Area(products.area) if products.area else None
+        self._bounds: dict[CRS | None, Bounds] = {}
+        self.area = Area(products.area, self._bounds) if products.area else None
         if predictor.gives_objects and (products.maps or not self.outlined):
             raise ValueError("an object model gives a layer and no rasters, so --maps and --no-polygons don't apply")
         if products.boxes and products.polygons not in (None, True):
             raise ValueError("--polygons doesn't apply to --boxes: every box is outlined")
-        self.boxes = BoxLayer(products.boxes, list(self.outlined.values())) if products.boxes else None
+        self.boxes = BoxLayer(products.boxes, list(self.outlined.values()), self._bounds) if products.boxes else None
         kind = polygonizer_class(predictor)
         self.polygonizer = polygonizer or kind()
         if not isinstance(self.polygonizer, kind):
@@ -130,11 +132,20 @@ class Order:
         if predictor.legend.threshold != 0.5:
             self.polygonizer = copy.copy(self.polygonizer)
             self.polygonizer.options = {"threshold": predictor.legend.threshold, **self.polygonizer.options}
-        shapes = self.area and shapely.to_wkb(self.area.polygons(None)).tolist()
+        shapes = self.area and self.area.key
         self.key = fingerprint(predictor.settings, shapes, list(map(name_of, handlers)), products.variant)
         self.polygons_key = fingerprint(self.outlined, self.polygonizer.method, self.polygonizer.options)
         if predictor.gives_objects:
             self.key = fingerprint(self.key, self.polygons_key, self.boxes and self.boxes.key)
+
+    def focus(self, sheets: Iterable[Raster]) -> None:
+        """Read only what lies near these of the area and the boxes."""
+        self._bounds |= bounds_by_crs((sheet.crs, sheet.grid.footprint()) for sheet in sheets)
+
+    def rows_on(self, sheets: Sequence[Raster]) -> list[object]:
+        """What `key` leaves out: the part of each table that matters to these sheets."""
+        tables = [layer for layer in (self.area, self.boxes) if layer and layer.key is None]
+        return [table.key_on(sheet.grid) for table in tables for sheet in sheets]
 
     def _check_table(self, address: str) -> None:
         if not self.outlined:
@@ -150,6 +161,7 @@ def polygonizer_class(predictor: Predictor) -> Any:
 
 def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
     opened = _open_all(order.predictor, sources, report)
+    order.focus(opened)
     if order.area and opened:
         opened = _within(order.area, opened)
     read_layers = [path for path in (order.products.area, order.products.boxes) if path]
@@ -167,7 +179,7 @@ def plan(order: Order, sources: Sequence[Source], report: Report) -> list[Job]:
     jobs = []
     for group in groups:
         sheets = [rasters[index] for index in group]
-        key = fingerprint(order.key, [stamps[sheet] for sheet in sheets])
+        key = fingerprint(order.key, [stamps[sheet] for sheet in sheets], *order.rows_on(sheets))
         if order.predictor.gives_objects:
             own = reserve(sheets, order.polygonizer.suffix, SUFFIXES[1])
             job = replace(_job(order, sheets, key, [], None), sheets={0: own})

@@ -6,7 +6,7 @@ import shapely
 
 from engine.prediction.plan import Order, Report
 from imagery import redact
-from imagery.postgis import open_table, scene_name
+from imagery.postgis import SceneKey, open_table
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def copy_layers(order: Order, address: str, report: Report) -> None:
         for path in finished:
             # Rows belong to sheets, so that the next run may join the same sheets in another way.
             sheets = [sheet for sheet in order.layers[path] if sheet.name not in report.failed]
-            scenes = {scene_name(sheet.source): sheet.grid.footprint() for sheet in sheets}
+            scenes = {SceneKey.of(sheet): sheet.grid.footprint() for sheet in sheets}
             # One district's run leaves the rows of another.
             area = order.area and shapely.union_all(
                 [shape for sheet in sheets for shape in order.area.near(sheet.grid)]

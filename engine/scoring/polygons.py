@@ -11,7 +11,7 @@ from affine import Affine
 
 from engine.machine import cores
 from imagery import DataError, Grid, VectorWriter, is_table, open_raster
-from imagery.postgis import is_same_table, scene_name
+from imagery.postgis import SceneKey, is_same_table
 from polygonizers import PolygonTally, compare_layers
 from polygonizers.metrics import MIN_AREA
 
@@ -43,7 +43,7 @@ def score_layers(truth_path: str, prediction_path: str, options: Options) -> dic
     tally = PolygonTally()
     crs = truth.crs or predicted.crs or grid.crs
     true_fids, predicted_fids = np.append(truth.fids, -1), np.append(predicted.fids, -1)
-    scene = " ".join(scene_name(path) for path in (prediction_path, options.grid, options.area) if path)
+    scene = SceneKey.of(*filter(None, (prediction_path, options.grid, options.area)))
     with VectorWriter(options.changes, crs, CHANGE_FIELDS, scene=scene) if options.changes else nullcontext() as writer:
         for block in compare_layers(truth.wkb, predicted.wkb, ground, predicted.values, min(cores(), MOST_THREADS)):
             tally += block.tally

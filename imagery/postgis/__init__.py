@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ..errors import DataError
-from .address import EXAMPLE, Address, is_same_table, is_table, scene_name, table_address
+from .address import EXAMPLE, Address, is_same_table, is_table, table_address
+from .scene_key import SceneKey
 
 if TYPE_CHECKING:
     from .writing import TableWriter
 
-__all__ = ["is_same_table", "is_table", "open_table", "scene_name", "table_address"]
+__all__ = ["SceneKey", "is_same_table", "is_table", "open_table", "table_address"]
 
 
 @contextmanager

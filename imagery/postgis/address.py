@@ -1,13 +1,11 @@
 """A table's address: libpq's URL, with the parameters `table` and `geometry` added."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from typing import Self, TypeGuard
 from urllib.parse import quote, unquote, urlencode
 
 from ..errors import DataError
-from ..paths import is_virtual
 from ..redaction import redact
 
 EXAMPLE = "postgresql://user@host:5432/database?table=schema.name"
@@ -39,12 +37,6 @@ def table_address(table: str | None, geometry: str | None = None, **connection: 
     """The address of a table, from libpq's keywords: `host`, `port`, `dbname`, `user`, `password` and so on."""
     given = {**connection, "table": table, "geometry": geometry}
     return "postgresql://?" + urlencode({k: v for k, v in given.items() if v not in (None, "")}, quote_via=quote)
-
-
-def scene_name(source: str | os.PathLike[str]) -> str:
-    """What the rows made from an input are filed under. The whole path, because 2023/a.tif is not 2024/a.tif."""
-    path = os.path.expanduser(source)
-    return redact(path) if is_virtual(path) else os.path.realpath(path)
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,10 @@ def transaction(connection: Connection, address: Address, read_only: bool) -> It
     # A writer that has waited for another must see that one's rows, whatever the server's default.
     connection.isolation_level, connection.read_only = psycopg.IsolationLevel.READ_COMMITTED, read_only
     with explained(address), connection.transaction():
-        # Hosted databases keep PostGIS in a schema that is not on the search path.
+        # Hosted databases keep PostGIS in a schema that is not on the search path. Our temporary table must hide none.
         found = connection.execute(
             """SELECT set_config('search_path', concat_ws(',', nullif(current_setting('search_path'), ''),
-                                                          extnamespace::regnamespace), true),
+                                                          extnamespace::regnamespace, 'pg_temp'), true),
                       set_config('extra_float_digits', '3', true)
                FROM pg_extension WHERE extname = 'postgis'"""
         )

@@ -14,6 +14,7 @@ from callbacks import FrameFieldPolygonizerCallback
 from engine import Task, Trainer, evaluate, init, polygonize, predict, prepare
 from engine.prediction import Products, predict_files
 from imagery import open_raster, read_vectors
+from imagery.postgis.reading import Table
 from tests.prediction.conftest import scene  # noqa: F401
 from tests.prediction.test_objects import assert_same, finder, on_map, painted
 
@@ -46,7 +47,7 @@ def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, to
             profile = whole.profile | {"width": 96, "transform": whole.window_transform(window)}
             Path(year).mkdir(exist_ok=True)
             with rasterio.open(f"{year}/{name}.tif", "w", **profile) as sheet:
-                sheet.write(whole.read(window=window))
+                sheet.write(whole.read(window=window) | (year == "2024"))
     srid = open_raster(town.val).crs.to_epsg()
     left, bottom, _, top = open_raster(town.val).grid.bounds
     # So low a threshold makes each patch of the area a polygon, however little the model has learnt.
@@ -66,6 +67,8 @@ def test_labels_from_a_table_train_a_model_whose_polygons_go_back(db, labels, to
     assert run("2024", "-o", "map") == ["2023/a.tif", "2023/b.tif", "2024/a.tif"]
     district = db.load("district", [shapely.box(left + 17, bottom + 2, left + 25, top - 2)], srid)
     assert run("2024", "-o", "map", "--area", district) == ["2023/a.tif", "2023/b.tif", "2024/a.tif", "2024/a.tif"]
+    Path("2023").rename("old")
+    assert run(str(folder / "old"), "-o", "map") == ["2024/a.tif", "2024/a.tif", "old/a.tif", "old/b.tif"]
     assert predict.main(["run/checkpoints/last.ckpt", "2024", "-o", "map", *options[:-1], db("area")]) == 2
 
     db.sql("UPDATE houses SET geom = ST_Translate(geom, 1e-6, 0)")
@@ -129,6 +132,40 @@ def test_a_detectors_table_gives_the_boxes_to_outline(db, scene, folder):  # noq
     assert db.sql("SELECT class, score FROM roofs") == db.sql("SELECT class, score FROM boxes")
 
 
+def test_predict_fetches_and_minds_only_the_rows_near_its_inputs(db, scene, folder, monkeypatch):  # noqa: F811
+    truth = [shapely.box(10, 10, 50, 50)]
+    path = scene("a.tif", painted(60, 60, truth))
+    grid, fetched, fetch = open_raster(path).grid, [], Table._fetch
+    monkeypatch.setattr(Table, "_fetch", lambda *given: fetched.append(fetch(*given)) or fetched[-1])
+    table = db.load("t", on_map([*truth, shapely.box(9000, 0, 9040, 40)]), grid.crs.to_epsg())
+
+    def redone():
+        return bool(predict_files(finder("polygon_rnn"), path, "out", Products(area=table, boxes=table)).written)
+
+    monkeypatch.setattr("engine.prediction.predictor.Predictor.settings", ())
+    assert redone() and {len(columns[0]) for columns in fetched} == {1}
+    for row in 2, 1:
+        db.sql("UPDATE t SET geom = ST_Translate(geom, 1, 0) WHERE id = %s", row)
+        assert redone() == (row == 1)
+
+
+def test_a_mask_that_moves_or_changes_adds_no_duplicates(db, town, folder):
+    def rows_after(path, houses=None):
+        if houses:
+            grid, mask = open_raster(town.val).grid, np.zeros((1, 20, 60), np.uint8)
+            mask[0, 5:15, : 20 * houses] = np.arange(20 * houses) % 20 > 9
+            with rasterio.open(path, "w", "GTiff", 60, 20, 1, grid.crs, grid.transform, "uint8") as file:
+                file.write(mask)
+        assert polygonize.main([str(path), "-o", db("found"), "--method", "simple"]) == 0
+        return [Path(name).name for [name] in db.sql("SELECT mansard_scene FROM found ORDER BY fid")]
+
+    assert rows_after("a.tif", houses=1) == rows_after(folder / "a.tif") == ["a.tif"]
+    assert rows_after(Path("a.tif").rename("b.tif")) == ["b.tif"]
+    assert rows_after("b.tif", houses=2) == ["b.tif"] * 2
+    assert rows_after(Path("b.tif").rename("c.tif")) == ["c.tif"] * 2
+    assert rows_after("a.tif", houses=1) == ["c.tif", "c.tif", "a.tif"]
+
+
 def test_a_handler_under_the_trainer(db, town, folder):
     class Given(Task):
         def predict(self, model, batch):
@@ -137,7 +174,9 @@ def test_a_handler_under_the_trainer(db, town, folder):
     maps = np.zeros((1, 64, 192), np.float32)
     maps[:, 10:30, 20:60] = 1
     shutil.copy(town.val, "copy.tif")
-    samples = [{"image": maps, "path": str(path)} for path in (town.val, "copy.tif")]
+    with rasterio.open(shutil.copy(town.val, "later.tif"), "r+") as later:
+        later.update_tags(year=2024)
+    samples = [{"image": maps, "path": str(path)} for path in (town.val, "copy.tif", "later.tif")]
     handler = FrameFieldPolygonizerCallback(method="simple", table=db("found"))
     for _ in range(2):
         task = Given(torch.nn.Linear(1, 1))

@@ -73,6 +73,11 @@ def test_a_failed_write_changes_nothing(db):
     assert rows(db) == [("a", 1), ("a", 2)]
 
 
+def test_a_table_may_have_the_name_of_our_temporary_one(db):
+    write(db("mansard_new"), [1])
+    assert list(db.shapes("mansard_new")) == houses(1)
+
+
 def test_writers_at_once(db):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda scene: write(db("t"), [1, 2], scene), "aabb"))

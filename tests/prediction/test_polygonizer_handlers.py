@@ -1,5 +1,7 @@
 import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import shapely
 import torch
@@ -8,6 +10,7 @@ from callbacks import ActiveSkeletonsPolygonizerCallback, FrameFieldPolygonizerC
 from engine import Event, Task, Trainer, on
 from engine.prediction import predict_files
 from engine.tasks import SegmentationTask
+from imagery import read_vectors
 
 HOUSE = [(10, 20, 20, 40)]
 BOUNDS = 500010, 3999990, 500020, 3999995
@@ -80,3 +83,27 @@ def test_a_softmax_gives_its_classes_not_its_first_channel(tmp_path, layer, name
     Trainer([FrameFieldPolygonizerCallback()], output_dir=tmp_path).predict(task, [{"image": logits}])
     polygons, columns = layer(tmp_path / "polygons/000000.gpkg")
     assert dict(zip(columns["class"], shapely.area(polygons), strict=True)) == pytest.approx(areas, rel=0.02)
+
+
+def test_ranks_give_images_of_one_name_files_of_their_own(scene, tmp_path):
+    for year in "2023", "2024":
+        (tmp_path / year).mkdir()
+    paths = [str(scene(f"{year}/a.tif", np.zeros((3, 32, 32), np.uint8))) for year in ("2023", "2024")]
+
+    def predict(*shares):
+        """Each year's house has a width of its own."""
+        ranks = [(FrameFieldPolygonizerCallback(method="simple"), rank) for rank in range(2)]
+        for (handler, rank), share in zip(ranks, shares, strict=True):
+            state = SimpleNamespace(rank=rank, world_size=2, output_dir=tmp_path, task=None, eval_model=None)
+            for year in share:
+                seg = torch.zeros(1, 1, 32, 32)
+                seg[..., 5:25, 5 : 15 + 10 * year] = 1
+                state.batch, state.outputs = {"path": [paths[year]]}, {"seg": seg}
+                handler.polygonize_batch(state)
+        for handler, _ in ranks:
+            handler.finish(state)
+        return {path.name: read_vectors(path).polygons[0].area for path in (tmp_path / "polygons").glob("*.gpkg")}
+
+    areas = predict([0], [1])
+    assert areas.keys() == {"a.gpkg", "a-2.gpkg"} and areas["a-2.gpkg"] == pytest.approx(2 * areas["a.gpkg"], 0.05)
+    assert predict([1, 0], [0]) == areas
