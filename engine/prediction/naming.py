@@ -18,7 +18,7 @@ def distinct_stems(sources: Sequence[Source]) -> list[str]:
     namesakes = defaultdict(list)
     for index, stem in enumerate(stems):
         namesakes[stem.casefold()].append(index)
-    for indices in namesakes.values():
+    for indices in (each for each in namesakes.values() if len(each) > 1):
         paths = [Path(os.path.abspath(str(sources[index]).partition("?")[0])) for index in indices]
         shared = set.intersection(*(set(path.parent.parts) for path in paths))
         in_folder = Counter(path.parent for path in paths)

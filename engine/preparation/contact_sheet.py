@@ -22,6 +22,8 @@ LONE_CLASS, TINT = (0, 255, 255), 30  # A colour that few roofs have, and its op
 
 def write_contact_sheet(folder: Folder, rows: list[Row], classes: Classes) -> None:
     rows = [(scene, tile) for scene, tile in rows if tile.class_count != 1] or rows
+    widest = max(min(tile.window[2:]) for _, tile in rows)
+    rows = [(scene, tile) for scene, tile in rows if 4 * min(tile.window[2:]) >= widest]  # A sliver shows nothing.
     has_background = classes.names[0] == BACKGROUND
     colours = drawing.class_colours(len(classes.names) + 1)[1:]
     if has_background:
@@ -44,7 +46,10 @@ def _panel(folder: Folder, cells: dict[str, str], classes: Classes, colours: lis
     masks = {piece: labels.mask(piece, as_saved, None) for piece in pieces}
     piece, mask = max(masks.items(), key=lambda item: np.count_nonzero(_borders(item[1])))
 
-    photo = drawing.dimmed(drawing.true_colour(image.read(*piece), image.band_names))
+    pixels = image.read(*piece)
+    if image.count > 4 and (known := pixels[:, np.isfinite(pixels[0])]).size:  # Haze would hide the detail in one tint.
+        pixels = (pixels - known.mean(axis=1)[:, None, None]) / (known.std(axis=1)[:, None, None] + 1e-12)
+    photo = drawing.dimmed(drawing.true_colour(pixels, image.band_names))
     photo, mask = drawing.enlarge(photo, SIDE), drawing.enlarge(mask, SIDE)
     opacity = np.where(_borders(mask), np.uint8(255), np.uint8(TINT))
     opacity[mask == IGNORE] = 180

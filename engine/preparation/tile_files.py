@@ -70,7 +70,8 @@ def _contents(
     names = {f"CLASS_{value}": name for value, name in zip(values, classes.names, strict=True)}
     yield MASK, _geotiff(grid, table.take(mask)[None], tags=names, nodata=nodata)
 
-    masks, read_mask = {}, partial(site.mask, classes=classes)
+    masks: dict[str, np.ndarray] = {}
+    read_mask = partial(site.mask, classes=classes)
     if SOFT in wanted:
         soft = soft_bytes(site.labels.frame_field(window, classes, read_mask))
         edge, vertex = (soft[1:3, None] >= 128) * np.uint8(255)

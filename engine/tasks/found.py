@@ -1,7 +1,7 @@
 """Between an object model's tensors and `Objects`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import contourpy
 import numpy as np
@@ -34,7 +34,7 @@ def _contour(mask: np.ndarray, box: np.ndarray) -> shapely.Geometry:
     """The outline of a mask that fills its box."""
     cell = (box[2:] - box[:2]) / mask.shape[::-1]
     contours = contourpy.contour_generator(z=np.pad(mask, 1), fill_type="ChunkCombinedOffsetOffset")
-    (points,), (rings,), (parts,) = contours.filled(0.5, np.inf)
+    (points,), (rings,), (parts,) = cast(Any, contours.filled(0.5, np.inf))
     if points is None:
         return shapely.Polygon()
     pieces = shapely.from_ragged_array(shapely.GeometryType.POLYGON, (points - 0.5) * cell + box[:2], (rings, parts))
