@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -190,6 +191,30 @@ def test_any_torchvision_dataset_trains_a_classifier_with_a_new_head(train, conf
     green = torch.tensor([30.0, 180, 30]).view(1, 3, 1, 1) + 10 * torch.randn(1, 3, 32, 32)
     assert bundle.card.class_names[bundle.network()(green).argmax()] == "green"
     assert bundle.card.preprocessing["mean"] == [127.5] * 3
+
+
+def test_a_models_folder_of_weights_hides_nothing(folder):
+    Path("models").mkdir()
+    Path("models/best.ckpt").touch()
+    # As in an editable install, whose finder is asked only after the path, where a bare folder passes for a package.
+    root = os.environ["PYTHONPATH"]
+    script = f"""
+import runpy, sys
+from importlib.machinery import PathFinder
+class Editable:
+    def find_spec(name, path=None, target=None):
+        return None if path else PathFinder.find_spec(name, [{root!r}])
+sys.path = [entry for entry in sys.path if entry != {root!r}]
+sys.meta_path.append(Editable)
+sys.argv = ["train", "--help"]
+try:
+    runpy.run_module("engine.train", run_name="__main__", alter_sys=True)
+finally:
+    import models
+    print(models.__file__)
+"""
+    done = subprocess.run([sys.executable, "-E", "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith(f"{Path(root, 'models', '__init__.py')}\n")
 
 
 def test_a_folder_in_use_is_refused_and_a_users_models_py_hides_nothing(folder, config):
