@@ -10,9 +10,9 @@ import torch
 
 from engine import Event, Handler, State, on
 from engine.batches import sample_count, to_device
+from engine.devices import autocast
 from engine.feed import Feed
 from engine.randomness import Draw, derive, private_draws, seed_host
-from engine.updater import autocast
 from losses import MultiLoss
 
 log = logging.getLogger(__name__)

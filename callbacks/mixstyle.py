@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from engine import Event, Handler, State, on
 from models import find_encoder
@@ -32,7 +32,7 @@ class MixStyleCallback(Handler):
             raise ValueError(f"stages must be a list such as [0, 1], not {stages!r}")
         self.p, self.stages = p, list(stages)
         self._shares = torch.distributions.Beta(float(alpha), float(alpha))
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = ExitStack()
 
     @on(Event.FIT_START)
     def _find_stages(self, state: State) -> None:
@@ -41,14 +41,16 @@ class MixStyleCallback(Handler):
     # The hooks exist only while a batch trains, so no copy, evaluation or export of the model can hold them.
     @on(Event.TRAIN_BATCH_START)
     def _attach(self, state: State) -> None:
-        for module, channels_last in self._modules.items():
-            if torch.rand(()) < self.p:
-                self._hooks.append(module.register_forward_hook(partial(self._mix, state.model, channels_last)))
+        chosen = [module for module in self._modules if torch.rand(()) < self.p]
+        for module in chosen:
+            mix = partial(self._mix, state.model, self._modules[module])
+            self._hooks.enter_context(module.register_forward_hook(mix))
+        if chosen and state.trainer.settings.compile_model:  # A compiled network never notices a new hook.
+            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
 
     @on(Event.TRAIN_BATCH_END, Event.EXCEPTION)
     def _detach(self, state: State) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hooks.close()
 
     def _mix(self, model: nn.Module, channels_last: bool, stage: nn.Module, inputs: Any, features: Any) -> Any:
         if not isinstance(features, Tensor) or features.ndim not in (3, 4):

@@ -12,6 +12,7 @@ from engine.feed import Feed
 from engine.modes import Modes, start_training
 from engine.schedules import Schedule, Schedules
 from engine.snapshot import Snapshot
+from engine.state import State
 from engine.updater import Updater
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ def assemble(
     schedules: Sequence[Schedule],
     warmup_epochs: float,
 ) -> tuple[Updater, Schedules, Snapshot]:
+    """Complete the state, and return what applies updates, what sets the rates, and what saves and resumes."""
     state, settings = context.state, context.settings
     if train.rounds == 0:
         raise ConfigError(
@@ -37,8 +39,7 @@ def assemble(
     _ready_the_model(context)
     context.generators.start()
 
-    fused = state.device.type == "cuda" or None
-    state.optimizer = optimizer or torch.optim.AdamW(state.task.parameters(), lr=1e-3, fused=fused)
+    state.optimizer = optimizer or _default_optimizer(state)
     updater = Updater(state, settings, context.world)
     rates = Schedules(schedules, state, warmup_epochs, steps_per_epoch)
     context.recorder.on_publish = rates.observe
@@ -61,11 +62,24 @@ def assemble(
     return updater, rates, snapshot
 
 
+def _default_optimizer(state: State) -> torch.optim.Optimizer:
+    parameters = list(state.task.parameters())
+    can_fuse = state.device.type == "cuda" and not any(each.is_complex() for each in parameters)
+    return torch.optim.AdamW(parameters, lr=1e-3, fused=can_fuse or None)
+
+
+def with_shared_statistics(model: torch.nn.Module) -> torch.nn.Module:
+    """Convert to SyncBatchNorm. Many of timm's norm layers hold their activation, which torch's own way drops."""
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(model)
+
+
 def _ready_the_model(context: Context) -> None:
     state, task = context.state, context.state.task
     if context.settings.sync_batchnorm and state.world_size > 1:
         if state.device.type == "cuda":
-            state.model = state.eval_model = task.model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(task.model)
+            state.model = state.eval_model = task.model = with_shared_statistics(task.model)
         else:
             log.warning("sync_batchnorm needs CUDA, so each rank keeps its own batch statistics.")
     task.setup(state)

@@ -7,6 +7,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
+SEQUENCES = tuple, list
+
 
 class Upload:
     """Copies batches to a GPU on a stream of their own. The host runs ahead, so a copy overlaps the step before it."""
@@ -37,15 +39,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def sample_count(batch: Any) -> int:
     """The length of the batch's first tensor, or 1 where it has none."""
-    if isinstance(batch, torch.Tensor):
-        return batch.shape[0] if batch.ndim else 1
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, SEQUENCES):
         first = batch[0] if batch else None
     elif isinstance(batch, Mapping):
-        first = next((value for value in batch.values() if isinstance(value, torch.Tensor | list | tuple)), None)
+        first = next((value for value in batch.values() if isinstance(value, (torch.Tensor, *SEQUENCES))), None)
     else:
-        return 1
-    return len(first) if isinstance(first, tuple | list) else sample_count(first)
+        first = batch
+    if isinstance(first, torch.Tensor):
+        return (first.shape or [1])[0]
+    if isinstance(first, SEQUENCES):
+        return len(first)
+    return sample_count(first) if isinstance(first, Mapping) else 1
 
 
 def collate_as_they_come(samples: Iterator[Any], count: int) -> Any:

@@ -51,6 +51,10 @@ class Context:
             requests = filter(None, self.world.gather(request))
             state.stop_reason, state.interrupted = max(requests, key=lambda request: request[1])
 
+    def any_rank_is_interrupted(self) -> bool:
+        _, interrupt = self.state.stop_request or ("", False)
+        return bool(self.world.max(interrupt)[0])
+
     def run_deferred(self, event: Event) -> None:
         state = self.state
         while state.deferred:

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine.context import Context
+from engine.devices import autocast
 from engine.events import Event
 from engine.feed import Feed
 from engine.modes import evaluating
 from engine.randomness import Draw
 from engine.recorder import Tally
 from engine.state import State
-from engine.updater import autocast
+from engine.task import losses_of
 
 
 def evaluate(
@@ -31,7 +32,7 @@ def evaluate(
             for state.eval_batch_index, batch in feed.for_evaluation(rounds):
                 if batch is not None:
                     _score_batch(context, batch, [total, regions[name]] if name else [total])
-                if world.max(bool(state.stop_request and state.stop_request[1]))[0]:
+                if context.any_rank_is_interrupted():
                     state.logged.pop()
                     context.agree()
                     return None
@@ -49,7 +50,7 @@ def _score_batch(context: Context, batch: Any, tallies: list[Tally]) -> None:
         step = state.task.step(state.eval_model, state.batch)
     state.loss, state.outputs = step.loss, step.outputs
     for tally in tallies:
-        tally.add(step, state.batch)
+        tally.add(losses_of(step), step.outputs, state.batch)
     context.emit(Event.EVAL_BATCH_END)
 
 

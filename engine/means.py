@@ -8,23 +8,22 @@ class Means:
     def __init__(self) -> None:
         self._totals: dict[str, list[Any]] = {}
 
-    def add(self, name: str, value: Any, weight: float = 1.0) -> None:
-        if hasattr(value, "is_cpu") and not value.is_cpu:
-            value = value.detach().float()
-        else:
-            value = value.item() if hasattr(value, "item") else float(value)
-        total = self._totals.get(name)
-        if total is None:
-            self._totals[name] = [value * weight, weight]
-        else:
-            total[0] += value * weight
-            total[1] += weight
+    def add(self, values: Mapping[str, Any], weight: float = 1.0) -> None:
+        for name, value in values.items():
+            if getattr(value, "is_cpu", True):
+                value = value.item() if hasattr(value, "item") else float(value)
+            else:
+                value = value.detach().float()
+            self._add_total(name, value * weight, weight)
 
     def merge(self, totals: Mapping[str, list[float]]) -> None:
         for name, (total, weight) in totals.items():
-            own = self._totals.setdefault(name, [0.0, 0.0])
-            own[0] += total
-            own[1] += weight
+            self._add_total(name, total, weight)
+
+    def _add_total(self, name: str, total: Any, weight: float) -> None:
+        own = self._totals.setdefault(name, [0.0, 0.0])
+        own[0] += total
+        own[1] += weight
 
     def pop(self) -> dict[str, list[float]]:
         totals, self._totals = self.state_dict(), {}

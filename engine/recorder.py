@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.batches import sample_count
 from engine.means import Means, average
 from engine.state import State
-from engine.task import Step
+from engine.task import TOTAL, Losses
 from engine.world import World
 
 
@@ -21,9 +21,9 @@ class Tally:
         self.losses = Means()
         self.scores = state.task.new_scores(phase, state.device)
 
-    def add(self, step: Step, batch: Any) -> None:
-        add_losses(self.losses, step, sample_count(batch))
-        self._task.score(self.scores, step.outputs, batch)
+    def add(self, losses: Losses, outputs: Any, batch: Any) -> None:
+        self.losses.add(losses, sample_count(batch))
+        self._task.score(self.scores, outputs, batch)
 
     def results(self) -> dict[str, float]:
         named = self.name_losses(average(self._world.gather(self.losses.state_dict())))
@@ -33,48 +33,41 @@ class Tally:
 
     def name_losses(self, losses: Mapping[str, float]) -> dict[str, float]:
         return {
-            (f"losses/{self._phase}_{term}" if term else f"loss/{self._phase}") + self._suffix: value
+            (f"loss/{self._phase}" if term == TOTAL else f"losses/{self._phase}_{term}") + self._suffix: value
             for term, value in losses.items()
         }
 
 
-def add_losses(means: Means, step: Step, samples: int) -> None:
-    means.add("", step.loss, samples)
-    for name, term in step.terms.items():
-        means.add(name, term, samples)
-
-
 class Recorder:
+    """Keeps the losses and scores of training, and publishes all values."""
+
     def __init__(self, state: State, world: World) -> None:
         self._state, self._world = state, world
         self.on_publish: Callable[[Mapping[str, float]], None] = lambda values: None
         self._recent = Means()
-        self._update: list[tuple[Step, int]] = []
-        self._unread: list[tuple[Tensor, Step, int]] = []
+        self._update: list[tuple[Losses, int]] = []  # Each batch's losses, and its number of samples.
+        self._unread: list[tuple[bool | Tensor, list[tuple[Losses, int]]]] = []  # Updates, with their verdicts.
         self._published = False  # An interrupted validation is run again, but the epoch is reported once.
         self.start_epoch()
 
     def start_epoch(self) -> None:
         self._epoch = Tally(self._state, self._world, "train")
 
-    def add_batch(self, step: Step, batch: Any) -> None:
-        self._state.task.score(self._epoch.scores, step.outputs, batch)
-        self._update.append((Step(step.loss, None, step.terms), sample_count(batch)))
+    def add_batch(self, losses: Losses, outputs: Any, batch: Any) -> None:
+        self._state.task.score(self._epoch.scores, outputs, batch)
+        self._update.append((losses, sample_count(batch)))
 
     def end_update(self, spoiled: bool | Tensor) -> None:
-        """A skipped update's losses are left out, or one overflow would spoil the epoch's mean."""
-        if spoiled is False:
-            for step, samples in self._update:
-                add_losses(self._recent, step, samples)
-        elif spoiled is not True:  # The verdict is still on the GPU.
-            self._unread += [(spoiled, step.detached(), samples) for step, samples in self._update]
-        self._update.clear()
-        self._published = False
+        self._unread.append((spoiled, self._update))
+        self._update, self._published = [], False
+        if isinstance(spoiled, bool):  # A verdict on the GPU waits until the losses are wanted.
+            self._read_updates()
 
     def _read_updates(self) -> None:
-        for spoiled, step, samples in self._unread:
-            if not spoiled:
-                add_losses(self._recent, step, samples)
+        """A skipped update's losses are left out, or one overflow would spoil the epoch's mean."""
+        for spoiled, batches in self._unread:
+            for losses, samples in () if spoiled else batches:
+                self._recent.add(losses, samples)
         self._unread.clear()
 
     def publish_steps(self) -> None:

@@ -69,7 +69,7 @@ class State:
 
     def log(self, name: str, value: Any) -> None:
         """Record a number. Values are averaged, over ranks too, until the next logging step or the epoch's end."""
-        self.logged.add(name, value)
+        self.logged.add({name: value})
 
     def log_image(self, name: str, image: np.ndarray, step: int | None = None) -> None:
         """Hand an H×W×3 uint8 picture to every logger. Other threads may call this, giving the `step`."""

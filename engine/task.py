@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from engine.batches import SEQUENCES
 from engine.scores import Scores
 
 if TYPE_CHECKING:
@@ -23,9 +24,16 @@ class Step(NamedTuple):
     outputs: Any = None
     terms: Mapping[str, Tensor] = {}  # Parts of the loss, to log.
 
-    def detached(self) -> "Step":
-        """The losses alone, holding no memory of the pass."""
-        return Step(self.loss.data, None, {name: torch.as_tensor(term).data for name, term in self.terms.items()})
+
+Losses = dict[str, Tensor]  # A step's terms by name, and its TOTAL, holding no memory of the pass.
+TOTAL = ""
+
+
+def losses_of(step: Step) -> Losses:
+    losses = {TOTAL: step.loss.detach()}
+    for name, term in step.terms.items():
+        losses[name] = torch.as_tensor(term).detach()
+    return losses
 
 
 class Task(nn.Module):
@@ -69,19 +77,19 @@ class Task(nn.Module):
 
 
 def inputs_of(batch: Any) -> Any:
-    if isinstance(batch, tuple | list):
+    if isinstance(batch, SEQUENCES):
         return batch[0]
     return _lookup(batch, INPUT_KEYS) if isinstance(batch, Mapping) else batch
 
 
 def targets_of(batch: Any) -> Any:
-    return batch[1] if isinstance(batch, tuple | list) else _lookup(batch, TARGET_KEYS)
+    return batch[1] if isinstance(batch, SEQUENCES) else _lookup(batch, TARGET_KEYS)
 
 
 def has_targets(batch: Any) -> bool:
     if isinstance(batch, Mapping):
         return any(key in batch for key in TARGET_KEYS)
-    return isinstance(batch, tuple | list) and len(batch) > 1
+    return isinstance(batch, SEQUENCES) and len(batch) > 1
 
 
 def _lookup(batch: Mapping[str, Any], keys: tuple[str, ...]) -> Any:

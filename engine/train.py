@@ -73,7 +73,7 @@ def _validate(document: "Document") -> int:
 def _processes_to_launch(settings: "Settings") -> int:
     import torch
 
-    from engine.world import uses_cuda
+    from engine.devices import uses_cuda
 
     devices = settings.devices
     wanted = len(devices) if isinstance(devices, list) else devices

@@ -1,4 +1,8 @@
-"""The training loop."""
+"""The training loop.
+
+`fit` runs epochs, an epoch runs batches, and one batch or several make an update. After each update and each epoch the
+state is whole: `context.settle` then lets handlers stop the run or save it, and a resumed run starts there.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +14,7 @@ import torch
 from engine import checkpoint, evaluation
 from engine.assembly import assemble
 from engine.context import Context
+from engine.devices import set_arithmetic
 from engine.errors import ConfigError
 from engine.events import Dispatcher, Event
 from engine.feed import Feed
@@ -17,7 +22,7 @@ from engine.randomness import Draw
 from engine.schedules import Schedule
 from engine.settings import Settings
 from engine.state import State
-from engine.task import Task
+from engine.task import TOTAL, Task
 from engine.world import World
 
 Loader = Iterable[Any]
@@ -41,7 +46,9 @@ class Trainer:
         self.handlers = list(handlers)
         self.events = Dispatcher(self.handlers)
         self.world = World(self.settings)
+        set_arithmetic(self.settings, self.world.device)
         self.output_dir, self.seed, self.config = Path(output_dir), seed, dict(config or {})
+        # A monitored metric that is still missing after this many epochs is a mistake.
         self.epochs_to_log_everything = math.lcm(
             self.settings.check_val_every_n_epoch, self.events.longest_epoch_interval()
         )
@@ -69,7 +76,7 @@ class Trainer:
             self._snapshot.restore(Path(resume_from))
         with context.running(fitting=True):
             context.emit(Event.FIT_START)
-            self._snapshot.check()
+            self._snapshot.check()  # State that can't be saved fails now, and not after an epoch.
             if val and settings.num_sanity_val_steps and not resume_from:
                 evaluation.check_sanity(context, val)
             context.agree()
@@ -77,6 +84,7 @@ class Trainer:
                 whole_epoch = self._train_epoch(train)
                 if not state.stop_reason:
                     self._close_epoch(val, whole_epoch)
+                    context.settle(Event.CHECKPOINT)
             self._updater.guard.require_progress()
             context.settle(Event.FIT_END)
         return state
@@ -85,7 +93,7 @@ class Trainer:
         """Train on what is left of the epoch, and return whether its end was reached."""
         context, state, updater, emit = self._context, self.state, self._updater, self.events.emit
         state.task.epoch = state.epoch
-        if state.validation_due and self._limit_reached():
+        if state.validation_due and self._limit_reached():  # Resumed with only the last validation left.
             return state.batch_index == train.rounds
         if state.batch_index == 0:
             context.generators.seed(Draw.EPOCH_START, state.epoch)
@@ -97,10 +105,10 @@ class Trainer:
             context.generators.seed(Draw.BATCH, state.epoch, state.batch_index)
             state.batch = context.prepare(batch)
             emit(Event.TRAIN_BATCH_START, state)
-            step = updater.backward(state.batch, factor, completes_update)
-            state.loss, state.outputs = step.loss.detach(), step.outputs
-            if factor:
-                context.recorder.add_batch(step, state.batch)
+            losses, state.outputs = updater.backward(state.batch, factor, completes_update)
+            state.loss = losses[TOTAL]
+            if factor:  # At 0, the batch only keeps this rank in step with the others.
+                context.recorder.add_batch(losses, state.outputs, state.batch)
             emit(Event.TRAIN_BATCH_END, state)
             state.batch_index += 1
             if completes_update:
@@ -115,6 +123,7 @@ class Trainer:
         return True
 
     def _update(self) -> None:
+        """Step, unless there was inf or NaN. A GPU keeps that verdict to itself until the next logging step."""
         state, updater, recorder = self.state, self._updater, self._context.recorder
         updater.unscale()
         self.events.emit(Event.GRADIENTS_READY, state)
@@ -137,15 +146,15 @@ class Trainer:
         due = last or (state.epoch + 1) % self.settings.check_val_every_n_epoch == 0
         self._updater.guard.review()
         context.recorder.publish_epoch()
-        if not (val and due) or evaluation.evaluate(context, val, "val") is not None:
-            state.validation_due = False
-            if whole:
-                context.generators.seed(Draw.EPOCH_END, state.epoch)
-                state.epoch, state.batch_index = state.epoch + 1, 0
-                context.emit(Event.TRAIN_EPOCH_END)
-                context.recorder.publish()
-                self._schedules.advance("epoch", state.epoch)
-        context.settle(Event.CHECKPOINT)
+        if val and due and evaluation.evaluate(context, val, "val") is None:
+            return  # Interrupted, so the validation stays due.
+        state.validation_due = False
+        if whole:
+            context.generators.seed(Draw.EPOCH_END, state.epoch)
+            state.epoch, state.batch_index = state.epoch + 1, 0
+            context.emit(Event.TRAIN_EPOCH_END)
+            context.recorder.publish()
+            self._schedules.advance("epoch", state.epoch)
 
     def _limit_reached(self) -> bool:
         state, limits = self.state, self.settings
@@ -172,6 +181,7 @@ class Trainer:
 
     def save_checkpoint(self, *paths: str | Path, weights_only: bool = False) -> None:
         """Write the whole state. All ranks call this together: after `fit`, or through `state.when_settled`."""
+        self._updater.guard.review()
         self._snapshot.save([Path(path) for path in paths], weights_only)
 
     def _score(self, task: Task, feeds: Mapping[str, Feed], phase: str, weights: str | Path | None) -> dict[str, float]:

@@ -1,31 +1,28 @@
 """From batches to an update of the weights: AMP, DDP and clipping."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from engine.devices import autocast
 from engine.overflow import Guard
 from engine.settings import Settings
 from engine.state import State
-from engine.task import Step, Task
+from engine.task import Losses, Task, losses_of
 from engine.world import World
-
-
-def autocast(settings: Settings, device: torch.device) -> AbstractContextManager[Any]:
-    if settings.precision == "32":
-        return nullcontext()
-    return torch.autocast(device.type, torch.float16 if settings.precision == "16" else torch.bfloat16)
 
 
 class _Objective(nn.Module):
     """Shows DDP the loss alone, so that it knows which parameters never reach it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, device: torch.device) -> None:
         super().__init__()
         self.task = task
+        # DDP warns if its search for such parameters finds none, so it always finds this one.
+        self.spare = nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, batch: Any) -> Tensor:
         self.last_step = self.task.step(self.task.model, batch)
@@ -43,45 +40,46 @@ class Updater:
         self._scaler = torch.amp.GradScaler(world.device.type) if settings.precision == "16" else None
         self._clip, self._by_norm = settings.gradient_clip_val, settings.gradient_clip_algorithm == "norm"
         self.guard = Guard(state, world, scales_loss=self._scaler is not None)
-        self._ddp: tuple[list[bool], DistributedDataParallel] | None = None
-        self._steps: list[Step] = []
+        self.has_batch_norm = bool(self.guard.statistics.variances)
+        self._ddp: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+        self._losses: list[Losses] = []  # Of each batch of the update in progress.
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
-    @property
-    def has_batch_norm(self) -> bool:
-        return self.guard.statistics is not None
-
-    def backward(self, batch: Any, factor: float, completes: bool) -> Step:
-        """Add one batch's gradients. Ranks exchange them only on the batch that completes an update."""
-        if not self._steps:
+    def backward(self, batch: Any, factor: float, completes: bool) -> tuple[Losses, Any]:
+        """Add one batch's gradients, which ranks exchange if it `completes` an update. Return losses and outputs."""
+        if not self._losses:
             self._begin_update()
         if self._ddp is None:
             with self._autocast:
                 step = self._task.step(self._model, batch)
             self._backpropagate(step.loss, factor)
         else:
-            ddp = self._ddp[1]
-            with nullcontext() if completes else ddp.no_sync():
+            with nullcontext() if completes else self._ddp.no_sync():
                 with self._autocast:
-                    loss = ddp(batch)
+                    loss = self._ddp(batch)
                 self._backpropagate(loss, factor)
-            step = ddp.module.last_step
-        self._steps.append(step if completes else step._replace(outputs=None))
-        return step
+            step = self._ddp.module.last_step
+        self._losses.append(losses := losses_of(step))
+        return losses, step.outputs
 
     def _begin_update(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        if self.guard.statistics:
-            self.guard.statistics.remember()
+        self.guard.statistics.remember()
         if self._world.size > 1:
-            # DDP fixes its set of parameters when it is built, and handlers freeze and unfreeze them.
-            trainable = [parameter.requires_grad for parameter in self._parameters]
-            if self._ddp is None or self._ddp[0] != trainable:
-                self._ddp = None
-                self._ddp = trainable, DistributedDataParallel(_Objective(self._task), find_unused_parameters=True)
+            self._ready_ddp()
+
+    def _ready_ddp(self) -> None:
+        # DDP fixes its set of parameters when it is built, and handlers freeze and unfreeze them.
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if self._ddp is None or trainable != self._trainable:
+            self._ddp, self._trainable = None, trainable  # The old one's buckets and hooks go first.
+            self._ddp = DistributedDataParallel(_Objective(self._task, self._world.device), find_unused_parameters=True)
+        # For a parameter with no gradient in the whole update, DDP would wait for the GPU to ask the other ranks.
+        self._ddp.module.spare.backward()
 
     def _backpropagate(self, loss: Tensor, factor: float) -> None:
         loss = loss if factor == 1 else loss * factor
@@ -93,10 +91,10 @@ class Updater:
 
     def update(self) -> bool | Tensor:
         """Clip and step, unless any rank met inf or NaN. Return that verdict, which may still be on the GPU."""
-        steps, self._steps = self._steps, []
+        losses, self._losses = self._losses, []
         parameters = self._optimized()
         gradients = [_real_values(gradient) for each in parameters if (gradient := each.grad) is not None]
-        spoiled = self.guard.inspect(steps, gradients)
+        spoiled = self.guard.inspect(losses, gradients)
         if spoiled is not True:
             if self._clip and self._by_norm:
                 nn.utils.clip_grad_norm_(parameters, self._clip)
@@ -133,8 +131,11 @@ def _real_values(gradient: Tensor) -> Tensor:
 
 
 def _step_unless(spoiled: Tensor, optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> None:
-    """A fused optimizer skips by a flag on the device, as it does for GradScaler. Any other is given zeros."""
-    if all(group.get("fused") for group in optimizer.param_groups):
+    """Fused Adam and AdamW skip by a flag on the device, as they do for GradScaler. Any other is given zeros.
+
+    A wrapper doesn't pass the flag on, and fused SGD leaves its momentum uninitialised if it skips its first step.
+    """
+    if isinstance(optimizer, torch.optim.Adam) and all(group["fused"] for group in optimizer.param_groups):
         vars(optimizer)["found_inf"] = spoiled.float()
     else:
         for gradient in gradients:

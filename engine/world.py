@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from engine.errors import ConfigError
+from engine.devices import take_device
 from engine.settings import Settings
 
 T = TypeVar("T")
@@ -24,13 +24,7 @@ class World:
     """Joins torchrun's process group if there is one. With a single process, every exchange is free."""
 
     def __init__(self, settings: Settings) -> None:
-        self.device = _choose_device(settings)
-        if settings.precision == "auto":
-            settings.precision = "bf16" if _has_bf16(self.device) else "32"
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
-            torch.backends.cudnn.benchmark |= settings.benchmark
+        self.device = take_device(settings)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             _join(self.device)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -58,30 +52,6 @@ class World:
         if self.size > 1:
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
-
-
-def uses_cuda(settings: Settings) -> bool:
-    if settings.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise ConfigError(f"trainer.accelerator is {settings.accelerator!r}, but torch sees no GPU.")
-    return settings.accelerator != "cpu" and torch.cuda.is_available()
-
-
-def _choose_device(settings: Settings) -> torch.device:
-    if not uses_cuda(settings):
-        return torch.device("cpu")
-    present = range(torch.cuda.device_count())
-    wanted = settings.devices if isinstance(settings.devices, list) else present
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    if local_rank >= len(wanted) or wanted[local_rank] not in present:
-        raise ConfigError(f"Process {local_rank} has no GPU: devices is {settings.devices}, of {len(present)} here.")
-    return torch.device("cuda", wanted[local_rank])
-
-
-def _has_bf16(device: torch.device) -> bool:
-    """In hardware. Torch emulates it elsewhere, many times more slowly than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()  # As every processor with AMX does.
 
 
 def _join(device: torch.device) -> None:

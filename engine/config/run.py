@@ -70,7 +70,7 @@ class Run:
         scored: list[str] = []
         handlers.append(on(Event.EVAL_END, phase="sanity")(lambda state: scored.extend(state.metrics)))
         with tempfile.TemporaryDirectory() as scratch:
-            trainer = self._trainer(handlers, Path(scratch), compile=False, num_sanity_val_steps=1)
+            trainer = self._trainer(handlers, Path(scratch), compile=False, compile_model=False, num_sanity_val_steps=1)
             self._build(None, trainer, read_everything=True)
             state = self._fit(trainer, None)
         if not state.loss.isfinite():

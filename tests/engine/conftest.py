@@ -34,5 +34,6 @@ def torchrun():
         command += [f"--nproc-per-node={ranks}", *map(str, arguments)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
+        return done.stderr
 
     return run

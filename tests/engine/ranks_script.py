@@ -59,9 +59,10 @@ def jobs(ranks):
         draws.append(torch.rand(()).item())
         if state.step == 0 and ranks > 1:
             counted = lambda group, bucket: exchanges.append(state.step) or allreduce_hook(group, bucket)  # noqa: E731
-            state.trainer._updater._ddp[1].register_comm_hook(None, counted)
+            state.trainer._updater._ddp.register_comm_hook(None, counted)
 
     fit(101, 4, [watch], [Schedule(partial(OneCycleLR, max_lr=0.1))], max_epochs=2, accumulate_grad_batches=3)
+    seen["untouched"] = state.model.never_used.weight.grad is None
     seen |= {"rates": rates, "exchanges": exchanges, "draws": draws}
 
     @on(Event.TRAIN_EPOCH_END)
@@ -75,8 +76,22 @@ def jobs(ranks):
     return seen, state.rank
 
 
+def users_of_parameters():
+    """For each update, how many ranks DDP takes to have used each parameter."""
+    users = []
+
+    @on(Event.GRADIENTS_READY)
+    def count(state):
+        users.append(state.trainer._updater._ddp.reducer._get_local_used_map().tolist())
+
+    task, batches = Task(nn.Linear(3, 1), nn.MSELoss()), [(torch.ones(2, 3), torch.ones(2, 1))] * 12
+    Trainer([count], accelerator="cpu", max_epochs=1, accumulate_grad_batches=2).fit(task, batches)
+    return users
+
+
 if __name__ == "__main__":
     results, rank = jobs(int(sys.argv[1]))
+    results["users"] = users_of_parameters()
     fit(
         36,
         2,

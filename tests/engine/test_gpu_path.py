@@ -3,16 +3,20 @@
 import math
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import segmentation_models_pytorch as smp
+import timm
 import torch
 from kornia import augmentation
 from torch import nn
 
 import imagery
 import models
-from engine import Event, Trainer, on
+from callbacks import MixStyleCallback, ModelCheckpoint
+from engine import Event, Task, Trainer, on
+from engine.assembly import with_shared_statistics
 from engine.batches import Upload
 from engine.errors import DivergedError
 from engine.tasks import ClassificationTask, FrameFieldTask, SegmentationTask
@@ -45,8 +49,37 @@ def test_a_bad_batch_is_undone_without_reading_anything_back(line, device, value
     assert (clean.skipped_steps, spoiled.skipped_steps) == (0, 1)
     assert spoiled.metrics["loss/train"] == pytest.approx(clean.metrics["loss/train"])
     for name, expected in clean.model.state_dict().items():
-        if expected.is_floating_point():
-            torch.testing.assert_close(spoiled.model.state_dict()[name], expected)
+        torch.testing.assert_close(spoiled.model.state_dict()[name], expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fused_sgd_has_no_momentum_after_a_bad_first_batch(line, device, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, math.nan))
+    task, loader = line()
+    (inputs, targets), *_ = loader
+    optimizer = torch.optim.SGD(task.to(device).parameters(), 0.1, momentum=0.9, fused=True)
+    Trainer([never_wait], max_epochs=1, accelerator=device).fit(
+        task, [(inputs * math.nan, targets), (inputs, targets)], optimizer=optimizer
+    )
+    assert task.model.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_skip_is_counted_when_the_run_stops_before_a_logging_step(line, saves, tmp_path):
+    task, loader = line()
+    batches = list(loader)
+    batches[1] = batches[1][0] * math.nan, batches[1][1]
+    handlers = [never_wait, on(Event.OPTIMIZER_STEP, every=3)(lambda state: state.stop()), *[ModelCheckpoint()] * saves]
+    assert Trainer(handlers, output_dir=tmp_path, accelerator="cpu").fit(task, batches).skipped_steps == 1
+    if saves:
+        assert torch.load(tmp_path / "checkpoints/last.ckpt")["training"]["shared"]["state"]["skipped_steps"] == 1
+
+
+def test_shared_batch_statistics_leave_the_network_as_it_was():
+    plain = timm.create_model("test_efficientnet").train()  # Its norm layers hold their activations.
+    shared, image = with_shared_statistics(deepcopy(plain)), torch.randn(2, 3, 32, 32)
+    assert any(isinstance(layer, nn.SyncBatchNorm) for layer in shared.modules())
+    torch.testing.assert_close(shared(image), plain(image))
 
 
 @pytest.mark.parametrize("epochs", [1, 20])
@@ -158,3 +191,21 @@ def test_a_compiled_network_trains_alike_and_keeps_its_names(line, device, monke
     )
     assert graphs or device == "cuda"
     torch.testing.assert_close(compiled.model.state_dict(), plain.model.state_dict())
+
+
+def test_mixstyle_acts_in_a_compiled_network(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+    class Network(nn.Sequential):
+        def forward(self, image):
+            return self[1](self[0](image))
+
+    def weights(compile_model):
+        torch.manual_seed(0)
+        task = Task(Network(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 1, 1)), nn.MSELoss())
+        batches = [(torch.randn(4, 3, 4, 4) * torch.rand(4, 3, 1, 1), torch.randn(4, 1, 4, 4))] * 10
+        mixing = MixStyleCallback(stages=["0"], alpha=2)
+        Trainer([mixing], max_epochs=1, accelerator="cpu", compile_model=compile_model).fit(task, batches)
+        return task.model.state_dict()
+
+    torch.testing.assert_close(weights(True), weights(False))

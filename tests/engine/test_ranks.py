@@ -15,7 +15,7 @@ def alone():
 @pytest.fixture(scope="module")
 def folder(torchrun, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(3, SCRIPT, 3, folder)
+    (folder / "stderr").write_text(torchrun(3, SCRIPT, 3, folder))
     return folder
 
 
@@ -30,6 +30,15 @@ def test_ranks_give_the_weights_and_losses_of_one_with_the_larger_batch(alone, r
         torch.testing.assert_close(rank[samples][0], alone[samples][0])
         assert rank[samples][1] == pytest.approx(alone[samples][1], rel=1e-5)
         assert torch.equal(rank[samples][0], ranks[0][samples][0])
+
+
+def test_a_model_that_uses_all_its_parameters_gets_no_warning_and_no_wait(folder, ranks):
+    assert "find_unused_parameters" not in (folder / "stderr").read_text()
+    assert ranks[0]["users"] == [[3, 3, 3]] * 2  # DDP waits for a GPU over a parameter that a rank hasn't used.
+
+
+def test_a_parameter_that_never_reaches_the_loss_gets_no_gradient(ranks):
+    assert all(rank["untouched"] for rank in ranks)
 
 
 def test_validation_counts_each_pixel_once(alone, ranks):
