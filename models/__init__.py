@@ -8,7 +8,7 @@ from .frame_field import FrameFieldModel
 from .freezing import encoder_parameters, find_encoder, set_encoder_trainable
 from .object_model import ObjectModel
 from .segformer import Segformer
-from .shortcuts import speed_up
+from .shortcuts import remove_shortcuts, speed_up
 from .weights import LoadReport, load_matching_weights
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "find_encoder",
     "fit_head",
     "load_matching_weights",
+    "remove_shortcuts",
     "set_encoder_trainable",
     "speed_up",
 ]

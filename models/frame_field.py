@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .freezing import set_encoder_trainable, set_trainable
-from .shortcuts import conv3x3
+from .shortcuts import can_bypass, can_bypass_3x3, conv3x3
 
 SEG_PARAMS = ("compute_interior", "compute_edge", "compute_vertex")
 STARTING_LOGITS = (0.0, -2.0, -4.0)  # About how rare each is, which the first steps would otherwise have to learn.
@@ -72,6 +72,8 @@ class FrameFieldModel(nn.Module):
         """`crossfield_module` on features and seg side by side. Joining them costs a copy and an odd channel count."""
         if seg is None:
             return self.crossfield_module(features)
+        if not (can_bypass(self.crossfield_module, nn.Sequential) and can_bypass_3x3(self.crossfield_module[0])):
+            return self.crossfield_module(torch.cat([features, seg], 1))
         first, *rest = self.crossfield_module
         first = cast(nn.Conv2d, first)
         for_features, for_seg = first.weight.split([features.shape[1], seg.shape[1]], 1)

@@ -27,27 +27,46 @@ def speed_up(model: Model) -> Model:
     return model
 
 
-class Shortcut:
-    """Stands in for the last of its base classes."""
+def remove_shortcuts(model: Model) -> Model:
+    """Undo `speed_up`, for tools that go by a layer's exact class, as quantizers and FLOP counters do."""
+    for layer in model.modules():
+        if Shortcut in type(layer).__bases__:
+            layer.__class__ = type(layer).__bases__[-1]
+    return model
 
-    @staticmethod
-    def fits(layer: nn.Module) -> bool:
+
+class Shortcut:
+    """Stands in for the last of its base classes. It asks `fits` on each call, since a layer may be altered later."""
+
+    def fits(self) -> bool:
         raise NotImplementedError
 
-    def __prepare_scriptable__(self) -> object:
+    def __prepare_scriptable__(self: Any) -> nn.Module:
         """TorchScript can't read the shortcuts, so it gets the plain layer back."""
-        self.__class__ = type(self).__bases__[-1]
-        return self
+        return remove_shortcuts(self)
 
 
 class QuickConv2d(Shortcut, nn.Conv2d):
-    @staticmethod
-    def fits(layer: nn.Module) -> bool:
-        plain = {"kernel_size": (3, 3), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
-        return layer.padding_mode == "zeros" and all(getattr(layer, name) == value for name, value in plain.items())
+    def fits(self) -> bool:
+        return is_plain_3x3(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        return conv3x3(input, self.weight, self.bias)
+        return conv3x3(input, self.weight, self.bias) if self.fits() else super().forward(input)
+
+
+def is_plain_3x3(conv: nn.Conv2d) -> bool:
+    is_dense = conv.stride == conv.dilation == (1, 1) and conv.groups == 1
+    return is_dense and conv.kernel_size == (3, 3) and conv.padding == (1, 1) and conv.padding_mode == "zeros"
+
+
+def can_bypass(layer: nn.Module, *kinds: type) -> bool:
+    """Whether a shortcut may leave `layer` uncalled: it is just one of these kinds, and no hook is waiting on it."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return type(layer) in kinds and not any(hooks) and "forward" not in layer.__dict__
+
+
+def can_bypass_3x3(layer: Any) -> bool:
+    return can_bypass(layer, nn.Conv2d, QuickConv2d) and is_plain_3x3(layer)
 
 
 def conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,6 +83,7 @@ def conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _is_usual(maps: Tensor, weight: Tensor) -> bool:
     """A batch in full precision, for which torch's own result would be channels last, as the shortcuts' is."""
     is_precise = maps.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
+    is_precise &= torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # Which torch's convolutions don't follow.
     is_channels_last = any(each.is_contiguous(memory_format=torch.channels_last) for each in (maps, weight))
     return maps.ndim == 4 and is_precise and is_channels_last
 
@@ -77,5 +97,7 @@ def _as_matrix_product(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 def runs_on_cpu(maps: Tensor) -> bool:
-    """Rather than on a GPU, or to record a graph that a compiler or another runtime will run in its own way."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and type(maps) is Tensor and maps.is_cpu
+    """Rather than on a GPU, under `torch.func`, or to record a graph that something else will run in its own way."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    return type(maps) is Tensor and maps.is_cpu

@@ -1,14 +1,13 @@
 """smp's decoders enlarge maps, join them, and then convolve. Convolving each at its own size gives the same sum."""
 
-from typing import Any
-
 import torch
-from segmentation_models_pytorch.decoders.segformer.decoder import SegformerDecoder
+from segmentation_models_pytorch.base.modules import Attention, Conv2dReLU
+from segmentation_models_pytorch.decoders.segformer.decoder import MLP, SegformerDecoder
 from segmentation_models_pytorch.decoders.unet.decoder import UnetDecoderBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .shortcuts import QuickConv2d, Shortcut, conv3x3, runs_on_cpu
+from .shortcuts import Shortcut, can_bypass, can_bypass_3x3, conv3x3, runs_on_cpu
 
 FEWEST_PIXELS = 1024  # With fewer, merging the kernels costs more than it saves.
 
@@ -16,22 +15,26 @@ FEWEST_PIXELS = 1024  # With fewer, merging the kernels costs more than it saves
 class QuickUnetBlock(Shortcut, UnetDecoderBlock):
     """Doubling a map and then a 3×3 kernel is a transposed convolution with a 4×4 one: 4 multiplications, not 9."""
 
-    @staticmethod
-    def fits(layer: Any) -> bool:
-        return layer.interpolation_mode == "nearest" and isinstance(layer.attention1.attention, nn.Identity)
+    def fits(self) -> bool:
+        return (
+            self.interpolation_mode == "nearest"
+            and can_bypass(self.attention1, Attention)
+            and can_bypass(self.attention1.attention, nn.Identity)
+            and can_bypass(self.conv1, Conv2dReLU)
+            and can_bypass_3x3(self.conv1[0])
+        )
 
     def forward(
         self, feature_map: Tensor, target_height: int, target_width: int, skip_connection: Tensor | None = None
     ) -> Tensor:
-        conv, *rest = self.conv1
         if not (
             runs_on_cpu(feature_map)
             and (target_height, target_width) == (2 * feature_map.shape[2], 2 * feature_map.shape[3])
             and feature_map[:, 0].numel() >= FEWEST_PIXELS
-            and _can_bypass(self.attention1, self.conv1, conv)
-            and type(conv) is QuickConv2d
+            and self.fits()
         ):
             return super().forward(feature_map, target_height, target_width, skip_connection)
+        conv, *rest = self.conv1
         channels = feature_map.shape[1]
         for_doubled, for_skip = conv.weight.split([channels, conv.in_channels - channels], 1)
         maps = F.conv_transpose2d(feature_map, _merged(for_doubled), conv.bias, stride=2, padding=1)
@@ -52,14 +55,18 @@ def _merged(weight: Tensor) -> Tensor:
 class QuickSegformerDecoder(Shortcut, SegformerDecoder):
     """Projecting a stage, resizing it and its share of the fusing are all linear, so two matrices become one."""
 
-    @staticmethod
-    def fits(layer: Any) -> bool:
-        return all(type(stage.linear) is nn.Linear for stage in layer.mlp_stage)
+    def fits(self) -> bool:
+        return (
+            all(can_bypass(stage, MLP) and can_bypass(stage.linear, nn.Linear) for stage in self.mlp_stage)
+            and can_bypass(self.fuse_stage, Conv2dReLU)
+            and can_bypass(self.fuse_stage[0], nn.Conv2d)
+            and self.fuse_stage[0].bias is None
+        )
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        fuse, *rest = self.fuse_stage
-        if not (features[0].is_cpu and _can_bypass(*self.mlp_stage.modules(), self.fuse_stage, fuse)):
+        if not (features[0].is_cpu and self.fits()):
             return super().forward(features)
+        fuse, *rest = self.fuse_stage
         size = [side // 4 for side in features[0].shape[2:]]
         shares = fuse.weight.flatten(1).chunk(len(self.mlp_stage), 1)
         terms = []
@@ -78,8 +85,3 @@ def _resized(maps: Tensor, size: list[int]) -> Tensor:
     if runs_on_cpu(maps) and list(maps.shape[2:]) == size:
         return maps
     return F.interpolate(maps, size, mode="bilinear", align_corners=False)
-
-
-def _can_bypass(*layers: nn.Module) -> bool:
-    """A shortcut never calls these layers, so no hook may be waiting on one."""
-    return not any(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks for layer in layers)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import models
@@ -145,6 +146,80 @@ def test_a_hook_on_a_layer_that_a_shortcut_would_skip_still_acts(name, layer, at
         model.get_submodule(layer).register_forward_hook(lambda _, __, output: output.sin())
     image = channels_last(2, 3, 32, 32)
     torch.testing.assert_close(quick(image), plain(image))
+
+
+class Adapted(nn.Module):
+    """As LoRA's layers do, it shows the weights of the layer that it wraps."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.weight, self.bias = layer, layer.weight, layer.bias
+
+    def forward(self, inputs):
+        return self.layer(inputs).sin()
+
+
+def adapt(model, name):
+    model.set_submodule(name, Adapted(model.get_submodule(name)))
+
+
+def fold_norm(block):
+    block[0], block[1] = nn.utils.fuse_conv_bn_eval(block[0], block[1]), nn.Identity()
+
+
+ALTERATIONS = {
+    "dilated": ("unet", lambda model: vars(model.decoder.blocks[3].conv1[0]).update(dilation=(2, 2), padding=(2, 2))),
+    "mirrored": ("unet", lambda model: setattr(model.decoder.blocks[3].conv2[0], "padding_mode", "reflect")),
+    "bilinear": ("unet", lambda model: setattr(model.decoder.blocks[3], "interpolation_mode", "bilinear")),
+    "parametrized": ("unet", lambda model: weight_norm(model.decoder.blocks[3].conv1[0])),
+    "adapted": ("segformer", lambda model: adapt(model, "decoder.mlp_stage.0.linear")),
+    "folded": ("segformer", lambda model: fold_norm(model.decoder.fuse_stage)),
+}
+
+
+@pytest.mark.parametrize("alteration", ALTERATIONS)
+def test_a_layer_that_is_altered_later_does_what_it_now_says(alteration, at_any_size):
+    name, alter = ALTERATIONS[alteration]
+    image, model = channels_last(2, 3, 64, 64), NETWORKS[name]().double()
+    model(image)  # So that BatchNorm has a mean to fold.
+    plain, quick = pair(model.eval())
+    alter(plain)
+    alter(quick)
+    torch.testing.assert_close(quick(image), plain(image))
+
+
+@pytest.mark.parametrize("layer", ["crossfield_module", "crossfield_module.0"])
+def test_a_hook_on_the_field_head_acts(layer):
+    model, shapes = models.FrameFieldModel(NETWORKS["unet"]()), []
+    model.get_submodule(layer).register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
+    model(torch.randn(2, 3, 32, 32))
+    assert shapes == [(2, 4 + 3, 32, 32)]
+
+
+def test_the_shortcuts_can_be_removed():
+    plain, quick = pair(NETWORKS["unet"]())
+    assert list(map(type, models.remove_shortcuts(quick).modules())) == list(map(type, plain.modules()))
+
+
+def test_it_trains_after_inference_mode_and_under_torch_func(at_any_size):
+    plain, quick = pair(nn.Conv2d(3, 4, 3, padding=1).double())
+    maps = channels_last(2, 3, 7, 9)
+    winograd._evaluation.cache_clear()
+    winograd._interpolation.cache_clear()
+    with torch.inference_mode():
+        quick(maps)
+    torch.testing.assert_close(*(with_gradients(layer(maps), layer.parameters()) for layer in (quick, plain)))
+    torch.testing.assert_close(*(torch.func.vjp(layer, maps)[1](plain(maps)) for layer in (quick, plain)))
+
+
+def test_matrix_products_in_bf16_leave_convolutions_exact(at_any_size):
+    plain, quick = pair(nn.Conv2d(3, 4, 3, padding=1))
+    maps, products = channels_last(2, 3, 8, 8, dtype=torch.float32), torch.backends.mkldnn.matmul
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        assert torch.equal(quick(maps), plain(maps))
+    finally:
+        products.fp32_precision = before
 
 
 @pytest.mark.filterwarnings("ignore")
