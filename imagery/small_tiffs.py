@@ -3,24 +3,21 @@
 What a header means is left to GDAL. This only tells which files have the same one, so that GDAL reads just the first.
 """
 
+import logging
 import math
 import os
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
+import tifffile
 
 LARGEST_FILE = 2**23
-_CLASSIC_LITTLE_ENDIAN = b"II*\0"
-_TYPE_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 7: 1, 11: 4, 12: 8}
-_COMPRESSION, _PHOTOMETRIC, _FILL_ORDER, _PLANAR, _TIE_POINT = 259, 262, 266, 284, 33922
-_STRIP_STARTS, _STRIP_ROWS, _STRIP_SIZES, _TILE_STARTS, _TILE_SIZES = 273, 278, 279, 324, 325
-_PALETTE = 3  # GDAL converts the colour models after this one.
-_VARYING = _STRIP_STARTS, _STRIP_SIZES, _TILE_STARTS, _TILE_SIZES, _TIE_POINT
+_TIE_POINT = "ModelTiepointTag"
+_VARYING = "StripOffsets", "StripByteCounts", "TileOffsets", "TileByteCounts", _TIE_POINT
 
-Tags = dict[int, tuple[int, bytes]]  # By each tag's number, its type and its bytes.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # GDAL says what is wrong with a file.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +48,8 @@ class RawPixels:
 @dataclass(frozen=True)
 class SmallTiff:
     path: str
-    tags: Tags
+    byte_order: str
+    tags: dict[str, Any]
 
     @classmethod
     def at(cls, path: str) -> "SmallTiff | None":
@@ -60,56 +58,34 @@ class SmallTiff:
         try:
             if os.path.getsize(path) > LARGEST_FILE:
                 return None
-            with open(path, "rb") as file:
-                tags = _read_tags(file)
-        except (OSError, KeyError, struct.error):  # GDAL will say what is wrong, if anything is.
+            with tifffile.TiffFile(path) as file:
+                found = cls(path, file.byteorder, {tag.name: tag.value for tag in file.pages.first.tags})
+                is_plain = not file.pages.is_multipage and len(found.tags.get(_TIE_POINT, ())) == 6
+        except Exception:  # Another format, or a broken file. Both are GDAL's business.
             return None
-        is_placed = _TIE_POINT in tags and len(tags[_TIE_POINT][1]) == 6 * 8
-        return cls(path, tags) if is_placed and not any(os.access(each, os.F_OK) for each in sidecars) else None
+        return found if is_plain and not any(os.access(each, os.F_OK) for each in sidecars) else None
 
     @property
-    def kind(self) -> tuple[object, ...]:
+    def kind(self) -> str:
         """The same for files that differ only in their pixels and their `origin`."""
-        return self.tags[_TIE_POINT][1][:24], *(item for item in self.tags.items() if item[0] not in _VARYING)
+        fixed = {name: value for name, value in self.tags.items() if name not in _VARYING}
+        whole = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in fixed.items()}
+        return repr((self.tags[_TIE_POINT][:3], whole))
 
     @property
     def origin(self) -> tuple[float, ...]:
-        return struct.unpack_from("<2d", self.tags[_TIE_POINT][1], 24)
+        return self.tags[_TIE_POINT][3:5]
 
     def raw_pixels(self, dtype: str, count: int, height: int, width: int) -> RawPixels | None:
         """Where the file's bytes are the values that GDAL would give, of that type and shape."""
-        if self._number(_COMPRESSION, 1) != 1 or self._number(_PHOTOMETRIC, 0) > _PALETTE or _FILL_ORDER in self.tags:
+        tag, stored = self.tags.get, np.dtype(dtype).newbyteorder(self.byte_order)
+        # GDAL converts the colour models after PALETTE.
+        is_converted = tag("PhotometricInterpretation", 0) > tifffile.PHOTOMETRIC.PALETTE or tag("FillOrder", 1) != 1
+        if tag("Compression", 1) != tifffile.COMPRESSION.NONE or is_converted or not stored.isnative:
             return None
-        stored, starts = np.dtype(dtype).newbyteorder("<"), self._numbers(_STRIP_STARTS)
-        planes, depth = (count, 1) if self._number(_PLANAR, 1) == 2 else (1, count)
-        strip_rows = self._number(_STRIP_ROWS, height) or height
-        is_whole = self._numbers(_STRIP_SIZES).sum() == count * height * width * stored.itemsize
-        if not is_whole or len(starts) != planes * math.ceil(height / strip_rows):
+        planes, depth = (count, 1) if tag("PlanarConfiguration") == tifffile.PLANARCONFIG.SEPARATE else (1, count)
+        starts, strip_rows = np.array(tag("StripOffsets", ()), np.int64), tag("RowsPerStrip") or height
+        is_whole = np.sum(tag("StripByteCounts", 0)) == count * height * width * stored.itemsize
+        if not is_whole or starts.size != planes * math.ceil(height / strip_rows):
             return None
-        return RawPixels(self.path, stored, starts.reshape(planes, -1), (strip_rows, width, depth))
-
-    def _numbers(self, tag: int) -> np.ndarray:
-        kind, data = self.tags.get(tag, (3, b""))
-        return np.frombuffer(data, f"<u{_TYPE_SIZES[kind]}")
-
-    def _number(self, tag: int, default: int) -> int:
-        return int.from_bytes(self.tags[tag][1], "little") if tag in self.tags else default
-
-
-def _read_tags(file: BinaryIO) -> Tags:
-    """None of them for another format, or where overviews or a mask follow the image."""
-    magic, start = struct.unpack("<4sI", file.read(8))
-    if magic != _CLASSIC_LITTLE_ENDIAN:
-        return {}
-    file.seek(start)
-    [count] = struct.unpack("<H", file.read(2))
-    entries, next_image = struct.unpack(f"<{12 * count}sI", file.read(12 * count + 4))
-    tags: Tags = {}
-    for tag, kind, length, data in struct.iter_unpack("<HHI4s", b"" if next_image else entries):
-        if (size := length * _TYPE_SIZES[kind]) > 2**16:
-            return {}
-        if size > 4:
-            file.seek(int.from_bytes(data, "little"))
-            data = file.read(size)
-        tags[tag] = kind, struct.unpack_from(f"{size}s", data)[0]
-    return tags
+        return RawPixels(self.path, np.dtype(dtype), starts.reshape(planes, -1), (strip_rows, width, depth))
