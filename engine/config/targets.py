@@ -85,7 +85,8 @@ def check(node: Any, where: str) -> None:
         # A decorated constructor may take more than it declares, as transformers' configs do.
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) or hasattr(target.__init__, "__wrapped__")
         takes_any &= not _swallows_arguments(block, target)
-        for key in block.keys() - {*names, *RESERVED}:
+        respelt = ["weight"] if block.get("weight") == "auto" else []  # Into the loss's own name for class weights.
+        for key in block.keys() - {*names, *RESERVED, *respelt}:
             if not takes_any or difflib.get_close_matches(str(key), names, cutoff=0.86):
                 hint = suggestion(key, names) or f" It takes: {', '.join(names) or 'none'}."
                 raise ConfigError(f"{at}.{key}: {block['_target_']} has no such argument.{hint}")

@@ -132,6 +132,13 @@ def test_resuming_can_release_a_frozen_encoder(train):
     assert not stem().equal(frozen)
 
 
+def test_weight_auto_serves_a_loss_that_names_its_class_weights_otherwise(train, config, capsys):
+    config["model"] = config["model"]["segmentation_model"]
+    config["loss"] = {"_target_": "losses.SegLoss", "name": "seg", "weight": "auto"}
+    assert train("trainer.max_steps=1") == 0
+    assert "Class weights: background" in capsys.readouterr().err
+
+
 def test_fine_tuning_keeps_weights_and_statistics_and_replaces_the_head_for_other_classes(train, config, town):
     config["model"] = config["model"]["segmentation_model"]
     config["loss"] = {"_target_": "torch.nn.BCEWithLogitsLoss", "weight": "auto"}
