@@ -48,7 +48,7 @@ class RawPixels:
 @dataclass(frozen=True)
 class SmallTiff:
     path: str
-    byte_order: str
+    byte_order: Any
     tags: dict[str, Any]
 
     @classmethod

@@ -83,7 +83,7 @@ def conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _is_usual(maps: Tensor, weight: Tensor) -> bool:
     """A batch in full precision, for which torch's own result would be channels last, as the shortcuts' is."""
     is_precise = maps.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    is_precise &= torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # Which torch's convolutions don't follow.
+    is_precise &= torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # Which torch's convolutions don't follow.  # type: ignore[attr-defined]
     is_channels_last = any(each.is_contiguous(memory_format=torch.channels_last) for each in (maps, weight))
     return maps.ndim == 4 and is_precise and is_channels_last
 
