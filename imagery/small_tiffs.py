@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tifffile
@@ -48,7 +48,7 @@ class RawPixels:
 @dataclass(frozen=True)
 class SmallTiff:
     path: str
-    byte_order: Any
+    byte_order: Literal["<", ">"]
     tags: dict[str, Any]
 
     @classmethod

@@ -31,6 +31,7 @@ class Table:
             relation = relation or describe(connection, self._only_table(connection))
             assert relation is not None
             self._relation = relation
+            self._attributes = {name: column for name, column in relation.columns.items() if not column.shape}
             self._column = sql.Identifier(self._relation.geometry.name)
             self._shape = sql.SQL("{}::geometry").format(self._column)
             self._srid = self._relation.geometry.srid or self._srid_of_rows(connection)
@@ -42,8 +43,7 @@ class Table:
         query = "SELECT ST_XMin(e), ST_YMin(e), ST_XMax(e), ST_YMax(e) FROM (SELECT ST_Extent({}) e FROM {}) AS extent"
         with self._reading() as connection:
             [box] = connection.execute(sql.SQL(query).format(self._shape, self._relation.identifier))
-        fields = [name for name, column in self._relation.columns.items() if not column.shape]
-        return {"crs": self.crs, "total_bounds": None if None in box else box, "fields": fields}
+        return {"crs": self.crs, "total_bounds": None if None in box else box, "fields": list(self._attributes)}
 
     def read(
         self,
@@ -52,9 +52,8 @@ class Table:
         optional_fields: Sequence[str] = (),
         box: Bounds | None = None,
     ) -> Features:
-        attributes = {name: column for name, column in self._relation.columns.items() if not column.shape}
-        chosen = choose_fields(self.name, attributes, fields, optional_fields)
-        keys = [column for column in attributes.values() if column.is_key]
+        chosen = choose_fields(self.name, self._attributes, fields, optional_fields)
+        keys = [column for column in self._attributes.values() if column.is_key]
         ids = keys if len(keys) == 1 and keys[0].type in INTEGERS else []
         columns = [*chosen.values(), *ids]
         # ST_ForceSFS turns arcs into short lines, and the surfaces of 3D models into polygons.
